@@ -1,0 +1,3 @@
+//! The stages of the profiler.
+
+pub mod trace;

@@ -1,0 +1,5 @@
+//! Hardware-trace decoding.
+
+mod memory;
+
+pub use memory::{CodeMapping, CodeMemory, ImageId, Location};

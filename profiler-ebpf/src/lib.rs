@@ -1,0 +1,3 @@
+//! What the eBPF programs and the agent share.
+
+#![no_std]

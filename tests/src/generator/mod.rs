@@ -1,0 +1,1 @@
+//! Turns the executed instructions of a program into Intel PT and perf.data.

@@ -1,0 +1,1 @@
+//! QEMU guests with the test PMU.

@@ -1,0 +1,1 @@
+//! Workloads and agents on the machine that runs the tests.

@@ -1,0 +1,7 @@
+//! The rig that the whole-product tests and the benchmarks share.
+
+pub mod generator;
+pub mod guest;
+pub mod host;
+pub mod reference;
+pub mod rig;

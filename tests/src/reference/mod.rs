@@ -1,0 +1,1 @@
+//! The reference decoders: perf and libipt.
