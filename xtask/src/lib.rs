@@ -1,0 +1,5 @@
+//! The development tasks behind `cargo xtask`.
+
+pub mod ebpf;
+pub mod process;
+pub mod setup;

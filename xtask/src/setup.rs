@@ -1,0 +1,118 @@
+//! Installing what the tasks need, and saying so first.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{as_root, cargo, output, run, workspace};
+
+const BPF_LINKER: &str = "bpf-linker@0.13.0";
+
+/// A Debian package, and a program on `PATH` or an absolute path that shows it to be there.
+pub type Package<'a> = (&'a str, &'a str);
+
+/// Whether `program` is on `PATH`, or exists if it is an absolute path.
+fn exists(program: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).any(|folder| folder.join(program).exists())
+}
+
+/// `PATH` with `folder` in front.
+fn path_with(folder: PathBuf) -> Result<OsString> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let folders = std::iter::once(folder).chain(std::env::split_paths(&path));
+    Ok(std::env::join_paths(folders)?)
+}
+
+/// Installs those of `packages` that are missing.
+pub fn install(packages: &[Package]) -> Result<()> {
+    let missing = packages.iter().filter(|(_, sign)| !exists(sign));
+    let missing: Vec<&str> = missing.map(|&(name, _)| name).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let names = missing.join(" ");
+    ensure!(
+        exists("apt-get"),
+        "install what Debian calls {names}, then try again"
+    );
+    eprintln!("xtask: installing with apt-get: {names}");
+    // One unreachable third-party source fails the update, and need not fail the installation.
+    as_root("apt-get").args(["update", "-qq"]).status()?;
+    run(as_root("env")
+        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install"])
+        .args(["-qq", "--no-install-recommends", "-oDpkg::Use-Pty=0"])
+        .args(missing))
+}
+
+/// What `rustc -vV` gives for `key`.
+pub fn rustc_fact(key: &str) -> Result<String> {
+    let facts = output(Command::new("rustc").arg("-vV"))?;
+    let value = facts
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(": "));
+    Ok(value
+        .with_context(|| format!("`rustc -vV` gives no {key}"))?
+        .to_owned())
+}
+
+/// The folder of the Rust toolchain.
+pub fn sysroot() -> Result<PathBuf> {
+    let folder = output(Command::new("rustc").arg("--print=sysroot"))?;
+    Ok(folder.trim_end().into())
+}
+
+/// Installs `bpf-linker` if it is missing, against the LLVM whose bitcode rustc writes.
+pub fn bpf_linker() -> Result<()> {
+    if exists("bpf-linker") {
+        return Ok(());
+    }
+    let version = rustc_fact("LLVM version")?;
+    let major = version.split('.').next().unwrap_or_default();
+    let prefix = format!("/usr/lib/llvm-{major}");
+    install(&[
+        (
+            &format!("llvm-{major}-dev"),
+            &format!("{prefix}/include/llvm-c"),
+        ),
+        (
+            &format!("libpolly-{major}-dev"),
+            &format!("{prefix}/lib/libPolly.a"),
+        ),
+    ])?;
+    eprintln!("xtask: installing with cargo: {BPF_LINKER}");
+    run(cargo(&["install", BPF_LINKER, "--no-default-features"])
+        .arg(format!("--features=llvm-{major}"))
+        .env("LLVM_PREFIX", &prefix)
+        .env("PATH", path_with(Path::new(&prefix).join("bin"))?))
+}
+
+/// The sources of Rust's standard library, installed if they are missing.
+pub fn rust_src() -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let release = rustc_fact("release")?;
+    let prefix = workspace().join(format!("target/rust-src-{release}"));
+    let places = [sysroot()?.join(LIBRARY), prefix.join(LIBRARY)];
+    let find = || places.iter().find(|place| place.is_dir()).cloned();
+
+    if find().is_none() && exists("rustup") {
+        eprintln!("xtask: installing with rustup: rust-src");
+        let mut rustup = Command::new("rustup");
+        let added = rustup.args(["component", "add", "rust-src"]).output()?;
+        if !added.status.success() {
+            eprintln!("xtask: `rustup component add rust-src`: {}", added.status);
+        }
+    }
+    if find().is_none() && exists("micromamba") {
+        eprintln!("xtask: installing with micromamba: rust-src {release}");
+        run(Command::new("micromamba")
+            .args(["create", "--yes", "--quiet", "--no-deps"])
+            .args(["--override-channels", "--channel", "conda-forge"])
+            .arg("--prefix")
+            .arg(&prefix)
+            .arg(format!("rust-src={release}")))?;
+    }
+    find().context("building eBPF needs Rust's sources: `rustup component add rust-src`")
+}
