@@ -1,0 +1,67 @@
+//! The maps. The agent finds them by name, and sizes those that have an entry per CPU.
+
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::helpers::bpf_get_smp_processor_id;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, CgroupArray, HashMap, PerCpuArray, PerfEventByteArray};
+use profiler_ebpf::annotation::{Annotation, MAX_FRAMES};
+use profiler_ebpf::cpu::{CpuState, Word};
+use profiler_ebpf::filter::{Filter, MAX_ALTERNATIVES};
+use profiler_ebpf::lineage::{Lineage, Seed};
+
+/// A record under construction, which is too large for the eBPF stack.
+#[repr(C)]
+pub struct Scratch {
+    pub annotation: Annotation,
+    pub frames: [u64; 2 * MAX_FRAMES],
+}
+
+#[map]
+pub static FILTER: Array<Filter> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static CGROUPS: CgroupArray = CgroupArray::with_max_entries(MAX_ALTERNATIVES as u32, 0);
+#[map]
+pub static SEEDS: HashMap<Seed, Lineage> = HashMap::with_max_entries(1, 0);
+/// Keyed by `task_struct` address. Before Linux 6.1, perf-event programs need preallocated tables.
+#[map]
+pub static TASKS: HashMap<u64, Lineage> = HashMap::with_max_entries(1, 0);
+#[map]
+pub static CPUS: Array<CpuState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
+pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+/// The permanent bpf-output events, which own the rings.
+#[map]
+pub static PLAIN_OUTPUT: PerfEventByteArray = PerfEventByteArray::new(0);
+/// The bpf-output members of the trace groups. It is empty between windows.
+#[map]
+pub static TRACE_OUTPUT: PerfEventByteArray = PerfEventByteArray::new(0);
+
+/// This CPU's entry of [`CPUS`]. Each word has one writer, which cannot interrupt itself.
+#[derive(Clone, Copy)]
+pub struct Cpu(*mut CpuState);
+
+impl Cpu {
+    #[inline(always)]
+    pub fn current() -> Option<Self> {
+        // SAFETY: the helper has no preconditions.
+        CPUS.get_ptr_mut(unsafe { bpf_get_smp_processor_id() })
+            .map(Self)
+    }
+
+    #[inline(always)]
+    pub fn get(self, word: Word) -> u64 {
+        // SAFETY: array values live as long as the program.
+        unsafe { (*self.0)[word as usize] }
+    }
+
+    #[inline(always)]
+    pub fn set(self, word: Word, value: u64) {
+        // SAFETY: as in `get`.
+        unsafe { (*self.0)[word as usize] = value }
+    }
+
+    #[inline(always)]
+    pub fn count(self, word: Word) {
+        self.set(word, self.get(word) + 1);
+    }
+}

@@ -1,0 +1,32 @@
+//! Per-CPU state, in an array that the agent maps: a map system call would make the kernel drop
+//! that CPU's samples, uncounted.
+
+/// The words of one CPU's entry. Two cache lines, so that no two CPUs share one.
+pub type CpuState = [u64; 16];
+
+/// The meaning of each word of a [`CpuState`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Word {
+    /// Samples of the idle task.
+    Idle,
+    /// Samples that `--pid` rejected.
+    OtherPid,
+    /// Samples that `--cgroup` rejected.
+    OtherCgroup,
+    /// Samples that `--comm` rejected.
+    OtherComm,
+    /// Samples that `--uid` rejected.
+    OtherUid,
+    /// Samples that were written to the ring.
+    Written,
+    /// Samples for which the ring had no room.
+    RingFull,
+    /// Samples that the output event refused for another reason.
+    OutputFailed,
+    /// Trace snapshots for which the ring had no room.
+    SnapshotDropped,
+    /// New tasks of the scope for which the lineage table had no room.
+    TaskUntracked,
+    /// `CLOCK_MONOTONIC` at the last context switch.
+    SwitchedInNs,
+}
