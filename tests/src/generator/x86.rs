@@ -1,0 +1,91 @@
+//! Reads x86-64 blocks from the files that a program has mapped.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail, ensure};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic};
+
+use super::{Block, Exit, Mapping};
+
+/// Executable mappings with the contents of their files.
+#[derive(Default)]
+pub struct Code {
+    pub mappings: Vec<Mapping>,
+    files: Vec<Vec<u8>>,
+}
+
+impl Code {
+    pub fn map(&mut self, mapping: Mapping) -> Result<()> {
+        let path = mapping.path.display();
+        let overlaps = |old: &Mapping| {
+            old.start < mapping.start + mapping.length && mapping.start < old.start + old.length
+        };
+        ensure!(
+            !self.mappings.iter().any(overlaps),
+            "{path} replaces other code at {:#x}, which a log cannot describe",
+            mapping.start
+        );
+        let file = std::fs::read(&mapping.path).with_context(|| format!("reading {path}"))?;
+        self.files.push(file);
+        self.mappings.push(mapping);
+        Ok(())
+    }
+
+    fn bytes(&self, range: &Range<u64>) -> Option<&[u8]> {
+        self.mappings
+            .iter()
+            .zip(&self.files)
+            .find_map(|(mapping, file)| {
+                let within = range
+                    .start
+                    .checked_sub(mapping.start)
+                    .filter(|at| *at < mapping.length)?;
+                let rest = file.get((mapping.offset + within) as usize..)?;
+                rest.get(..range.end.checked_sub(range.start)? as usize)
+            })
+    }
+
+    /// The block at `range`, and whether its last instruction is a string operation with `rep`.
+    pub fn block(&self, range: Range<u64>) -> Result<(Block, bool)> {
+        let bytes = self.bytes(&range);
+        let bytes =
+            bytes.with_context(|| format!("the code at {:#x} is in no file", range.start))?;
+        let (mut addresses, mut exit, mut repeats) = (Vec::new(), Exit::Fall, false);
+        for instruction in Decoder::with_ip(64, bytes, range.start, DecoderOptions::NONE) {
+            let (address, target) = (instruction.ip(), instruction.near_branch_target());
+            ensure!(
+                exit == Exit::Fall,
+                "the block at {:#x} goes on after a branch",
+                range.start
+            );
+            addresses.push(address);
+            repeats = instruction.is_string_instruction()
+                && (instruction.has_rep_prefix() || instruction.has_repne_prefix());
+            exit = match instruction.flow_control() {
+                _ if instruction.mnemonic() == Mnemonic::Syscall => Exit::Syscall,
+                FlowControl::Next => Exit::Fall,
+                FlowControl::ConditionalBranch => Exit::Conditional(target),
+                FlowControl::UnconditionalBranch => Exit::Jump(target),
+                FlowControl::Call => Exit::Call(target),
+                FlowControl::IndirectBranch => Exit::IndirectJump,
+                FlowControl::IndirectCall => Exit::IndirectCall,
+                FlowControl::Return => Exit::Return,
+                other => bail!("the instruction at {address:#x} is not supported: {other:?}"),
+            };
+        }
+        ensure!(
+            !addresses.is_empty(),
+            "the block at {:#x} is empty",
+            range.start
+        );
+        let end = range.end;
+        Ok((
+            Block {
+                addresses,
+                end,
+                exit,
+            },
+            repeats,
+        ))
+    }
+}
