@@ -1,0 +1,351 @@
+//! The flow engine: follows a program through the block graph, for any kind of trace.
+//!
+//! A packet layer supplies three things: *atoms* (one bit for each conditional branch or
+//! compressed return), targets of indirect branches, and addresses at which events struck.
+//! The walk goes no further than these prove, so it ends where perf's does.
+
+mod state;
+mod steps;
+
+use super::block::{Exit, Isa};
+use super::graph::{Edge, Link};
+use super::views::Views;
+use super::{BlockGraph, CodeMemory, Entry, Outcome, Sink, TraceError};
+pub(super) use state::{Atoms, Flow};
+use state::{Laps, Position};
+
+/// A [`Flow`] at work in one address space. [`Walk::end`] must be called.
+pub(super) struct Walk<'a, M, S> {
+    flow: &'a mut Flow,
+    graph: &'a mut BlockGraph,
+    memory: &'a mut M,
+    sink: &'a mut S,
+    views: Views,
+    pub outcome: Outcome,
+}
+
+impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
+    pub fn new(
+        flow: &'a mut Flow,
+        graph: &'a mut BlockGraph,
+        memory: &'a mut M,
+        sink: &'a mut S,
+    ) -> Self {
+        sink.follow(graph);
+        Self {
+            flow,
+            graph,
+            memory,
+            sink,
+            views: Views::new(),
+            outcome: Outcome::default(),
+        }
+    }
+
+    /// Leaves the flow independent of the graph and the address space, which may both change.
+    pub fn end(self) -> Outcome {
+        self.flow.detach(self.graph);
+        self.outcome
+    }
+
+    /// Puts the program at `address`, without a branch.
+    pub fn place(&mut self, address: u64) {
+        self.flow.position = Position::at(address);
+    }
+
+    /// Sets the instruction set of the code from here on.
+    pub fn set_isa(&mut self, isa: Isa) {
+        if self.flow.isa != isa {
+            self.flow.detach(self.graph);
+            self.flow.isa = isa;
+            self.views.clear();
+        }
+    }
+
+    /// Reports a branch that no block ends in: an interrupt, or a start of tracing.
+    #[inline]
+    pub fn report(&mut self, from: u64, to: u64) {
+        self.outcome.branches += 1;
+        self.sink.branch(from, to);
+    }
+
+    /// Notes that no return from a call made so far will be compressed.
+    pub fn forget_returns(&mut self) {
+        self.flow.returns.forget();
+    }
+
+    /// Counts `error` and gives up the window.
+    pub fn fail(&mut self, error: TraceError) {
+        self.outcome.fail(error);
+        self.outcome.cut_calls += self.flow.abandon();
+    }
+
+    /// Takes more atoms. They are walked later, in batches.
+    #[inline]
+    pub fn push(&mut self, atoms: Atoms) -> Result<(), TraceError> {
+        if !self.flow.atoms.has_room_for(atoms) {
+            self.catch_up()?;
+            if !self.flow.atoms.has_room_for(atoms) {
+                return Err(TraceError::Mismatch);
+            }
+        }
+        self.flow.atoms.append(atoms);
+        Ok(())
+    }
+
+    /// Walks as far as the atoms go. Some are left if an indirect branch's target is still to come.
+    pub fn catch_up(&mut self) -> Result<(), TraceError> {
+        self.run::<false>()
+    }
+
+    /// Walks through all the atoms.
+    pub fn use_up_atoms(&mut self) -> Result<(), TraceError> {
+        self.catch_up()?;
+        match self.flow.atoms.count {
+            0 => Ok(()),
+            _ => Err(TraceError::Mismatch),
+        }
+    }
+
+    /// Walks to the next indirect branch or uncompressed return, and takes it to `target`.
+    #[inline]
+    pub fn branch_to(&mut self, target: u64) -> Result<(), TraceError> {
+        let exit = self.branch_out(target)?;
+        self.arrive(target, exit);
+        Ok(())
+    }
+
+    /// [`Self::branch_to`], up to the arrival: the instruction set may be another one there.
+    #[inline]
+    pub fn branch_out(&mut self, target: u64) -> Result<Exit, TraceError> {
+        self.run::<true>()?;
+        self.leave(target)
+    }
+
+    /// Walks to the branch that took the program out of the trace's sight, to `target` if known.
+    pub fn branch_away(&mut self, target: Option<u64>) -> Result<(), TraceError> {
+        self.use_up_atoms()?;
+        let mut laps = Laps::default();
+        loop {
+            let (id, base) = (self.resolve()?, self.flow.position.base);
+            let block = self.graph.blocks[id as usize];
+            let address = |distance| self.flow.isa.wrap(block.address(base, distance));
+            let (last, taken) = (address(block.last()), address(block.target()));
+            match block.shape.exit {
+                // With address filters, a branch of any kind can leave the traced range.
+                Exit::Conditional if target == Some(taken) => {
+                    self.count(id);
+                    self.report(last, taken);
+                    return Ok(());
+                }
+                exit if exit.is_direct() => {
+                    self.step(id);
+                    if exit != Exit::Fall && target == Some(taken) {
+                        return Ok(());
+                    }
+                    laps.check(taken, 0)?;
+                }
+                _ => return self.leave(target.unwrap_or(0)).map(drop),
+            }
+        }
+    }
+
+    /// Walks until the instruction at `address` is next. Only direct branches may be on the way.
+    pub fn run_to(&mut self, address: u64) -> Result<(), TraceError> {
+        self.use_up_atoms()?;
+        self.keep_budget();
+        let mut laps = Laps::default();
+        loop {
+            let here = self.address();
+            if here == address {
+                return Ok(());
+            }
+            laps.check(here, 0)?;
+            let id = self.resolve()?;
+            let block = self.graph.blocks[id as usize];
+            let bytes = address.wrapping_sub(here);
+            if bytes <= block.last() as u64 {
+                let isa = self.flow.isa;
+                let prefix = self.graph.prefix(id, bytes as u16, isa, self.memory)?;
+                self.sink.follow(self.graph);
+                self.count(prefix);
+                self.place(address);
+            } else if block.shape.exit.is_direct() {
+                self.step(id);
+            } else {
+                return Err(TraceError::Mismatch);
+            }
+        }
+    }
+
+    fn address(&self) -> u64 {
+        self.flow.position.address(self.graph, self.flow.isa)
+    }
+
+    /// Walks until the atoms run out or, if `TO_BRANCH`, on to the block that needs an address.
+    #[inline]
+    fn run<const TO_BRANCH: bool>(&mut self) -> Result<(), TraceError> {
+        self.race::<TO_BRANCH>();
+        if TO_BRANCH && self.flow.position.is_block(self.graph) {
+            return Ok(());
+        }
+        self.run_on::<TO_BRANCH>()
+    }
+
+    /// The rest of [`Self::run`], which builds and links blocks.
+    #[inline(never)]
+    fn run_on<const TO_BRANCH: bool>(&mut self) -> Result<(), TraceError> {
+        let mut laps = Laps::default();
+        loop {
+            if self.flow.position.link == Link::IMPOSSIBLE {
+                self.outcome.branches -= 1;
+                return Err(TraceError::Mismatch);
+            }
+            if !TO_BRANCH && self.flow.atoms.count == 0 {
+                return Ok(());
+            }
+            if let Some(node) = self.graph.nodes.get(self.flow.position.link.0 as usize) {
+                // A return stops the walk with atoms in hand only if its call is unknown.
+                return match node.exit {
+                    Exit::Return if self.flow.atoms.count > 0 => Err(TraceError::Mismatch),
+                    _ => Ok(()),
+                };
+            }
+            laps.check(self.address(), self.flow.atoms.count)?;
+            self.resolve()?;
+            self.race::<TO_BRANCH>();
+        }
+    }
+
+    #[inline]
+    fn race<const TO_BRANCH: bool>(&mut self) {
+        steps::race::<TO_BRANCH, S>(self.flow, self.graph, self.sink, &mut self.outcome);
+    }
+
+    #[inline]
+    fn count(&mut self, id: u32) {
+        self.sink.ran(id);
+        self.outcome.instructions += u64::from(self.graph.nodes[id as usize].instructions);
+    }
+
+    /// Runs the current block, `id`, whose exit is direct.
+    fn step(&mut self, id: u32) {
+        let (block, node) = (
+            self.graph.blocks[id as usize],
+            self.graph.nodes[id as usize],
+        );
+        let base = self.flow.position.base;
+        self.count(id);
+        if node.exit == Exit::Call {
+            self.flow.returns.push(node.after, base);
+        }
+        self.flow.position.link = node.next[1];
+        if node.exit != Exit::Fall {
+            self.report(block.address(base, block.last()), self.address());
+        }
+        if block.leaves_section {
+            self.arrive(self.address(), node.exit);
+        }
+    }
+
+    /// Runs the current block, which must end in a branch that needs an address.
+    #[inline]
+    fn leave(&mut self, target: u64) -> Result<Exit, TraceError> {
+        let Position { link, base } = self.flow.position;
+        let node = self.graph.nodes[link.0 as usize];
+        match node.exit {
+            Exit::IndirectCall => self.flow.returns.push(node.after, base),
+            Exit::IndirectJump | Exit::Far => {}
+            // Atoms are sent before the target of a return, never after it.
+            Exit::Return if self.flow.atoms.count == 0 => {
+                self.outcome.cut_calls += u64::from(!self.flow.returns.pop());
+            }
+            _ => return Err(TraceError::Mismatch),
+        }
+        self.count(link.0);
+        self.outcome.branches += 1;
+        if S::WANTS_BRANCHES {
+            let block = &self.graph.blocks[link.0 as usize];
+            self.sink.branch(block.address(base, block.last()), target);
+        }
+        Ok(node.exit)
+    }
+
+    /// Moves to `address`, where `exit` led. Missing code is an error only once it has to be run.
+    #[inline]
+    fn arrive(&mut self, address: u64, exit: Exit) {
+        let known = self.views.guess(address).and_then(|view| {
+            let link = Link(self.graph.find(view, address)?);
+            let base = view.base;
+            Some(Position { link, base })
+        });
+        match known {
+            Some(position) => self.flow.position = position,
+            None if self.look_up(address).is_ok() => {}
+            None => return,
+        }
+        self.note_entry(exit);
+    }
+
+    #[inline]
+    fn note_entry(&mut self, exit: Exit) {
+        let by = match exit {
+            Exit::Call | Exit::IndirectCall => Entry::Call,
+            Exit::Jump | Exit::IndirectJump => Entry::Jump,
+            _ => return,
+        };
+        self.sink.entered(self.flow.position.link.0, by);
+    }
+
+    /// Returns the block at the current position, and links the edge that led there.
+    fn resolve(&mut self) -> Result<u32, TraceError> {
+        let Position { link, base } = self.flow.position;
+        if self.flow.position.is_block(self.graph) {
+            return Ok(link.0);
+        }
+        let edge = link.as_unlinked();
+        let source = edge.map(|(from, edge)| (from, edge, self.graph.blocks[from as usize]));
+        let flushes = self.outcome.graph_flushes;
+        let id = self.look_up(self.address())?;
+        if let Some((from, edge, block)) = source {
+            if edge == Edge::Target && block.leaves_section {
+                self.note_entry(block.shape.exit);
+            } else if self.flow.position.base == base && self.outcome.graph_flushes == flushes {
+                self.graph.link(from, edge, id);
+            }
+        }
+        Ok(id)
+    }
+
+    /// Moves to `address` and returns its block, which is built if need be.
+    #[inline(never)]
+    fn look_up(&mut self, address: u64) -> Result<u32, TraceError> {
+        self.place(address);
+        self.keep_budget();
+        let isa = self.flow.isa;
+        let view = self.views.find(address, isa, self.graph, self.memory)?;
+        let id = match self.graph.find(&view, address) {
+            Some(id) => id,
+            None => {
+                let id = self.graph.build(&view, address, self.memory)?;
+                self.sink.follow(self.graph);
+                id
+            }
+        };
+        self.flow.position = Position {
+            link: Link(id),
+            base: view.base,
+        };
+        Ok(id)
+    }
+
+    fn keep_budget(&mut self) {
+        if self.graph.is_over_budget() {
+            self.flow.detach(self.graph);
+            self.views.clear();
+            self.graph.flush();
+            self.sink.follow(self.graph);
+            self.outcome.graph_flushes += 1;
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! Intel Processor Trace (Intel SDM, volume 3, chapter "Intel Processor Trace").
+//!
+//! Bytes become [`Packet`]s, packets drive the flow engine, and a [`Queue`] holds the state of
+//! both between the pieces of one AUX buffer.
+
+mod decoder;
+mod framer;
+mod overlap;
+mod packet;
+mod psb;
+mod queue;
+mod time;
+
+pub use framer::packets;
+pub use packet::{Ip, Packet};
+pub use queue::Queue;
+pub use time::{Timestamps, timestamps, widen_tsc};
