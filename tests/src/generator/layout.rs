@@ -23,6 +23,13 @@ pub struct Capture {
 }
 
 impl Capture {
+    /// Writes the file to a temporary path.
+    pub fn save(&self) -> std::io::Result<tempfile::TempPath> {
+        let path = tempfile::NamedTempFile::new()?.into_temp_path();
+        std::fs::write(&path, &self.file)?;
+        Ok(path)
+    }
+
     /// Expects what `cpu` has traced since `from`.
     fn expect(&mut self, cpu: &Cpu, from: Position) {
         let trace = cpu.trace();
@@ -52,6 +59,17 @@ pub struct Sampling {
     pub size: usize,
     /// How far apart they are.
     pub spacing: Spacing,
+}
+
+impl Sampling {
+    /// Consecutive seeds go through every spacing, at sizes around perf's default.
+    pub fn seeded(seed: u64) -> Self {
+        let spacings = <Spacing as clap::ValueEnum>::value_variants();
+        Self {
+            size: [4096, 2048, 8192][seed as usize % 3],
+            spacing: spacings[seed as usize % spacings.len()],
+        }
+    }
 }
 
 /// Takes the AUX samples of one CPU, and works out which parts of them decode.
@@ -247,6 +265,9 @@ pub fn shared_cpu_samples(logs: [&Log; 2], options: &Options, sampling: Sampling
         let switched_in = sampler.cpu.position().offset;
         sampler.cpu.wait();
         for _ in 0..sampler.random.u8(..4) {
+            if thread.finished() {
+                break;
+            }
             sampler.run(thread);
             let window = sampler.sample(switched_in, &mut capture);
             writer.sample(

@@ -26,6 +26,8 @@ const PIPE_BYTES: usize = 1 << 20;
 
 /// Logs `program` until it exits, or to the end of the block that reaches `limit` instructions.
 pub fn record(program: &Path, arguments: &[&str], limit: u64) -> Result<Log> {
+    // QEMU refuses other files without a word.
+    Elf::read(program).context("it is not a 64-bit ELF program")?;
     let (reader, writer) = std::io::pipe()?;
     rustix::pipe::fcntl_setpipe_size(&reader, PIPE_BYTES)?;
     let errors = tempfile::NamedTempFile::new()?;
@@ -55,7 +57,7 @@ pub fn record(program: &Path, arguments: &[&str], limit: u64) -> Result<Log> {
     let errors = std::io::read_to_string(File::open(errors.path())?).unwrap_or_default();
     ensure!(
         end == End::Limit || status.success(),
-        "{status}: {}",
+        "it ended with {status}\n{}",
         errors.trim()
     );
     Ok(log)
