@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use crate::process::{cargo, executables, run, workspace};
+use crate::process::{cargo, cargo_home, executables, run, workspace};
 use crate::setup;
 
 /// The bytecode is portable, but the layout of the registers in a program's context is not.
@@ -137,7 +137,6 @@ impl Toolchain {
     }
 
     fn cargo(&self, subcommand: &str, architecture: &str) -> Result<Command> {
-        let cargo_home = std::env::var_os("CARGO_HOME").context("run this as `cargo xtask`")?;
         let mut flags: Vec<String> = RUSTC_FLAGS.iter().map(|&flag| flag.into()).collect();
         flags.push(format!("--cfg=bpf_target_arch=\"{architecture}\""));
 
@@ -147,7 +146,7 @@ impl Toolchain {
             (workspace().to_owned(), ""),
             (self.rust_src.clone(), "rust"),
         ];
-        let registries = fs::read_dir(Path::new(&cargo_home).join("registry/src"));
+        let registries = fs::read_dir(cargo_home()?.join("registry/src"));
         for registry in registries.into_iter().flatten() {
             prefixes.push((registry?.path(), "crates"));
         }

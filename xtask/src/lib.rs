@@ -3,3 +3,4 @@
 pub mod ebpf;
 pub mod process;
 pub mod setup;
+pub mod tasks;

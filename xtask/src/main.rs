@@ -1,14 +1,23 @@
 //! The command line of `cargo xtask`.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::Parser;
-use xtask::ebpf;
+use xtask::{ebpf, tasks};
 
 /// Development tasks. Each installs what it lacks, and says so first.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build the agent and start it as root; arguments go to the agent, by default to `run`
+    Run,
+    /// Run every test, guests included; arguments go to `cargo test`
+    Test,
+    /// Run the benchmarks; see `cargo xtask bench --help`
+    Bench,
+    /// Boot a guest that has the test PMU; see `cargo xtask vm --help`
+    Vm,
     /// Rebuild the committed eBPF objects
     Ebpf {
         /// Build and lint the programs, but leave the objects as they are
@@ -18,7 +27,17 @@ enum Task {
 }
 
 fn main() -> ExitCode {
-    let result = match Task::parse() {
+    let mut own: Vec<OsString> = std::env::args_os().collect();
+    // clap would take `--help` and `--` for its own, so it sees no more than these tasks' names.
+    let passed_on = match own.get(1).and_then(|task| task.to_str()) {
+        Some("run" | "test" | "bench" | "vm") => own.split_off(2),
+        _ => Vec::new(),
+    };
+    let result = match Task::parse_from(own) {
+        Task::Run => tasks::run_agent(passed_on),
+        Task::Test => tasks::test(passed_on),
+        Task::Bench => tasks::bench(passed_on),
+        Task::Vm => tasks::vm(passed_on),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),
     };

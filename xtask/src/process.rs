@@ -12,6 +12,13 @@ pub fn workspace() -> &'static Path {
     xtask.parent().expect("xtask is in a workspace")
 }
 
+/// The folder of cargo's downloads.
+pub fn cargo_home() -> Result<PathBuf> {
+    let folder = std::env::var_os("CARGO_HOME").map(PathBuf::from);
+    let usual = || Some(std::env::home_dir()?.join(".cargo"));
+    folder.or_else(usual).context("there is no home folder")
+}
+
 /// A `cargo` command in the checkout.
 pub fn cargo(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO"));

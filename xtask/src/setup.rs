@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 
@@ -33,18 +34,49 @@ pub fn install(packages: &[Package]) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    let names = missing.join(" ");
-    ensure!(
-        exists("apt-get"),
-        "install what Debian calls {names}, then try again"
-    );
-    eprintln!("xtask: installing with apt-get: {names}");
-    // One unreachable third-party source fails the update, and need not fail the installation.
-    as_root("apt-get").args(["update", "-qq"]).status()?;
+    prepare_apt("installing", &missing.join(" "))?;
     run(as_root("env")
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install"])
         .args(["-qq", "--no-install-recommends", "-oDpkg::Use-Pty=0"])
         .args(missing))
+}
+
+/// Unpacks a server's package under `target/` if it is missing, and returns a `PATH` that has it.
+///
+/// Installing the package would start its service, now and at every boot.
+pub fn unpack((name, program): Package) -> Result<OsString> {
+    let root = workspace().join("target/unpacked");
+    let programs = root.join("usr/bin");
+    if !exists(program) && !programs.join(program).exists() {
+        prepare_apt("unpacking into target/", name)?;
+        let folder = tempfile::tempdir()?;
+        let mut download = Command::new("apt-get");
+        run(download
+            .args(["download", "-qq", name])
+            .current_dir(&folder))?;
+        for archive in std::fs::read_dir(&folder)? {
+            let mut extract = Command::new("dpkg-deb");
+            run(extract.arg("--extract").arg(archive?.path()).arg(&root))?;
+        }
+    }
+    path_with(programs)
+}
+
+/// Announces what is about to be done to the packages `names`, and refreshes apt's lists.
+fn prepare_apt(action: &str, names: &str) -> Result<()> {
+    static UPDATED: AtomicBool = AtomicBool::new(false);
+    ensure!(
+        exists("apt-get"),
+        "install what Debian calls {names}, then try again"
+    );
+    eprintln!("xtask: {action} with apt-get: {names}");
+    if !UPDATED.swap(true, Ordering::Relaxed) {
+        // One unreachable third-party source fails the update, and need not fail the rest.
+        let mut update = as_root("apt-get");
+        update.args(["update", "-qq", "-oAcquire::Retries=0"]);
+        update.status().context("cannot run apt-get as root")?;
+    }
+    Ok(())
 }
 
 /// What `rustc -vV` gives for `key`.
