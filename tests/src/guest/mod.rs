@@ -1,1 +1,145 @@
-//! QEMU guests with the test PMU.
+//! Debian's kernels in QEMU, with a PMU that replays Intel PT.
+//!
+//! A guest has two CPUs, busybox, cgroup2 and loopback. The test PMU is loaded as `intel_pt`, and
+//! holds a trace for each of the programs `alpha` and `beta`, which spin until they are killed.
+//!
+//! ```no_run
+//! # use tests::guest::{Guest, KERNELS};
+//! let guest = Guest::new(KERNELS[0])?;
+//! guest.root().program("perf")?;
+//! let outcome = guest.run("perf list > events", std::time::Duration::from_secs(60))?;
+//! assert!(outcome.text("events")?.contains("intel_pt"));
+//! # anyhow::Ok(())
+//! ```
+
+mod kernel;
+mod outcome;
+mod qemu;
+mod replay;
+mod root;
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::TempDir;
+
+pub use kernel::{KERNELS, Kernel};
+pub use outcome::Outcome;
+pub use root::Root;
+
+use crate::rig::{output, require, require_programs};
+
+/// The most that a script can hand back. The file is sparse.
+const DISK_BYTES: u64 = 1 << 30;
+
+/// [`require`] for all that booting `kernel` takes.
+#[must_use]
+pub fn require_guest(kernel: Kernel) -> bool {
+    let needs = format!("Linux {} from Debian 12's apt sources", kernel.series);
+    require_programs(&[
+        qemu::PROGRAM,
+        "busybox",
+        "cpio",
+        "make",
+        "gcc",
+        "qemu-x86_64",
+    ]) && require(kernel.is_available(), &needs)
+}
+
+/// A guest that is ready to boot.
+pub struct Guest {
+    folder: TempDir,
+    image: PathBuf,
+    root: Root,
+}
+
+impl Guest {
+    /// Prepares a guest, downloading `kernel` on first use.
+    pub fn new(kernel: Kernel) -> Result<Self> {
+        let kernel = kernel.unpack()?;
+        let folder = tempfile::tempdir()?;
+        let root = Root(folder.path().join("root"));
+        root.program("busybox")?;
+        root.write("/init", include_str!("init.sh"))?;
+        for (order, module) in kernel.disk_modules.iter().enumerate() {
+            let name = module.file_name().unwrap_or_default().display();
+            root.copy(module, &format!("/modules/{order}-{name}"))?;
+        }
+        root.copy(&kernel.test_pmu, "/test_pmu.ko")?;
+        replay::install(&root)?;
+        Ok(Self {
+            folder,
+            image: kernel.image,
+            root,
+        })
+    }
+
+    /// The guest's files, to add to before it boots.
+    pub fn root(&self) -> &Root {
+        &self.root
+    }
+
+    /// Boots, and runs `script` with `sh -e` as root. Fails if it fails or outlasts `timeout`.
+    pub fn run(self, script: &str, timeout: Duration) -> Result<Outcome> {
+        let log = self.folder.path().join("console");
+        let console = File::create(&log)?;
+        let mut qemu = self
+            .machine(script)?
+            .stdin(Stdio::null())
+            .stdout(console.try_clone()?)
+            .stderr(console)
+            .spawn()
+            .context("starting QEMU")?;
+        let deadline = Instant::now() + timeout;
+        while qemu.try_wait()?.is_none() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let console = String::from_utf8_lossy(&fs::read(log)?).replace('\r', "");
+        if qemu.try_wait()?.is_none() {
+            qemu.kill()?;
+            qemu.wait()?;
+            bail!("the guest still ran after {timeout:?}:\n{console}");
+        }
+        let outcome = self.collect(console)?;
+        let status = outcome.text("status")?;
+        ensure!(
+            status.trim() == "0",
+            "the script's exit status was {status}{}",
+            outcome.console
+        );
+        Ok(outcome)
+    }
+
+    /// Boots with the console on this terminal, runs `script`, and returns its exit status.
+    pub fn attach(self, script: &str) -> Result<u8> {
+        self.machine(script)?.status().context("starting QEMU")?;
+        Ok(self
+            .collect(String::new())?
+            .text("status")?
+            .trim()
+            .parse()?)
+    }
+
+    fn machine(&self, script: &str) -> Result<Command> {
+        let initramfs = self.folder.path().join("initramfs");
+        let disk = self.folder.path().join("disk");
+        self.root.write("/script", script)?;
+        self.root.pack(&initramfs)?;
+        File::create(&disk)?.set_len(DISK_BYTES)?;
+        Ok(qemu::command(&self.image, &initramfs, &disk))
+    }
+
+    fn collect(self, console: String) -> Result<Outcome> {
+        let out = self.folder.path().join("out");
+        fs::create_dir(&out)?;
+        let mut tar = Command::new("tar");
+        output(tar.args(["-xf", "../disk"]).current_dir(out))?;
+        Ok(Outcome {
+            guest: self,
+            console,
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! The guests' workloads, and the traces of them that the test PMU replays.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
+
+use super::Root;
+use crate::generator::Log;
+use crate::generator::pt::{Cpu, Options, Thread, Until};
+use crate::rig::{cache, output, workspace};
+
+/// The modes of `traced.c`. In a guest each is a link to it, and so also the task's comm.
+const MODES: [&str; 2] = ["alpha", "beta"];
+
+/// More than the C library takes to start, so that a trace holds only its mode's functions.
+const SKIPPED_INSTRUCTIONS: u64 = 200_000;
+const LOGGED_INSTRUCTIONS: u64 = 1_000_000;
+
+/// The size of the test PMU's `struct segment`.
+const RECORD_BYTES: usize = 512;
+/// At a segment a millisecond, 4 KiB outlasts a sampling period, so that samples overlap.
+const SEGMENT_BYTES: usize = 300;
+const PSBEND: [u8; 2] = [0x02, 0x23];
+
+/// Adds the program, and each mode's trace, to `root`.
+pub(super) fn install(root: &Root) -> Result<()> {
+    let program = build()?;
+    let path = program.to_str().context("the cache's path is not UTF-8")?;
+    // At the host's path, so that what a guest records can be decoded on the host.
+    root.copy(&program, path)?;
+    root.write("/workload", path)?;
+    for mode in MODES {
+        let log = Log::record(&[path, mode], Some(LOGGED_INSTRUCTIONS))?;
+        root.write(&format!("/traces/{mode}"), segments(&log)?)?;
+    }
+    Ok(())
+}
+
+/// Compiles `traced.c`, static and not position-independent: a guest runs it at the logged addresses.
+fn build() -> Result<PathBuf> {
+    let source = workspace().join("tests/workloads/traced.c");
+    let flags = ["-O1", "-fno-omit-frame-pointer", "-static", "-no-pie"];
+    let key = Sha256::digest(fs::read_to_string(&source)? + &flags.concat());
+    let folder = cache(&format!("traced/{key:.16x}"))?;
+    let lock = File::create(folder.join("lock"))?;
+    lock.lock()?;
+    let program = folder.join("traced");
+    if !program.exists() {
+        let mut gcc = Command::new("gcc");
+        output(gcc.args(flags).arg(source).arg("-o").arg(&program))?;
+    }
+    Ok(program)
+}
+
+/// Cuts `log` into the test PMU's segments.
+///
+/// Each is what user-only tracing emits from one timer interrupt to the next: TIP.PGE, branches
+/// with one PSB+ among them, then FUP and TIP.PGD. So any segment can follow any other, and as on
+/// hardware, the bytes from one PSB to the next can belong to two tasks.
+fn segments(log: &Log) -> Result<Vec<u8>> {
+    let options = Options {
+        psb_period: SEGMENT_BYTES * 3 / 5,
+        ..Options::default()
+    };
+    let mut thread = Thread::new(log);
+    Cpu::new(&options).run(&mut thread, Until::Instructions(SKIPPED_INSTRUCTIONS));
+    let mut records = Vec::new();
+    loop {
+        // A new CPU, so that no compressed address or return refers to an earlier segment.
+        let mut cpu = Cpu::new(&options);
+        cpu.run(&mut thread, Until::Offset(SEGMENT_BYTES));
+        if thread.finished() {
+            return Ok(records);
+        }
+        let trace = cpu.finish();
+        let [_, psb] = trace.psbs[..] else {
+            bail!("a segment has {} PSBs", trace.psbs.len());
+        };
+        // The PSB+ with which every new CPU begins is left out.
+        let mut packets = trace.packets.iter();
+        let psbend = packets.find(|&&at| trace.bytes[at..].starts_with(&PSBEND));
+        let start = psbend.context("no PSBEND")? + PSBEND.len();
+        let tsc_header = psb.tsc_offset.context("no TSC")? - 1;
+
+        let end = records.len() + RECORD_BYTES;
+        records.extend(u16::try_from(trace.bytes.len() - start)?.to_le_bytes());
+        records.extend(u16::try_from(tsc_header - start)?.to_le_bytes());
+        records.extend(&trace.bytes[start..]);
+        ensure!(records.len() <= end, "a segment outgrew its record");
+        records.resize(end, 0);
+    }
+}
