@@ -1,5 +1,6 @@
 //! The rig that the whole-product tests and the benchmarks share.
 
+pub mod bench;
 pub mod generator;
 pub mod guest;
 pub mod host;

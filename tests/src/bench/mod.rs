@@ -1,0 +1,52 @@
+//! The benchmarks of `cargo xtask bench`, one to a file. Each prints a Markdown table.
+
+pub mod code;
+mod pt_decode;
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
+
+/// A named measurement.
+pub struct Benchmark {
+    /// Its name on the command line.
+    pub name: &'static str,
+    /// What it compares.
+    pub about: &'static str,
+    /// Measures and prints.
+    pub run: fn(&Settings) -> Result<()>,
+}
+
+/// Every benchmark.
+pub const BENCHMARKS: &[Benchmark] = &[Benchmark {
+    name: "pt-decode",
+    about: "Intel PT decoding beside libipt's block decoder, on one core",
+    run: pt_decode::run,
+}];
+
+/// What all benchmarks can be told.
+#[derive(clap::Args)]
+pub struct Settings {
+    /// How many times each contender runs, in turns. The median counts.
+    #[arg(long, default_value = "7")]
+    pub rounds: NonZeroUsize,
+}
+
+/// Runs `work` and also returns this thread's CPU time for it, in user space and in the kernel.
+fn cpu_time<T>(work: impl FnOnce() -> T) -> (T, Duration) {
+    let now = || {
+        let time = clock_gettime(ClockId::ThreadCPUTime);
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    };
+    let start = now();
+    let result = work();
+    (result, now() - start)
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
