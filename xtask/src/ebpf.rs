@@ -108,26 +108,30 @@ pub fn files(folder: &Path) -> Result<Vec<PathBuf>> {
 
 struct Toolchain {
     rust_src: PathBuf,
-    objcopy: PathBuf,
+    sysroot: PathBuf,
 }
 
 impl Toolchain {
     fn install() -> Result<Self> {
         setup::bpf_linker()?;
-        let host = setup::rustc_fact("host")?;
         Ok(Self {
             rust_src: setup::rust_src()?,
-            objcopy: setup::sysroot()?.join(format!("lib/rustlib/{host}/bin/rust-objcopy")),
+            sysroot: setup::sysroot()?,
         })
     }
 
     /// Builds into a temporary folder.
     fn build(&self) -> Result<tempfile::TempDir> {
         let folder = tempfile::tempdir()?;
+        let libraries = self.sysroot.join("lib");
+        let host = setup::rustc_fact("host")?;
+        let objcopy = libraries.join(format!("rustlib/{host}/bin/rust-objcopy"));
         for architecture in ARCHITECTURES {
             for program in executables(&mut self.cargo("build", architecture)?)? {
                 let name = program.file_name().unwrap_or_default().display();
-                run(Command::new(&self.objcopy)
+                run(Command::new(&objcopy)
+                    // It finds the toolchain's LLVM by itself only when run through rustup.
+                    .env("LD_LIBRARY_PATH", &libraries)
                     .arg("--strip-debug")
                     .arg(&program)
                     .arg(folder.path().join(format!("{name}-{architecture}.o"))))?;

@@ -37,7 +37,7 @@ pub fn install(packages: &[Package]) -> Result<()> {
     prepare_apt("installing", &missing.join(" "))?;
     run(as_root("env")
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "install"])
-        .args(["-qq", "--no-install-recommends", "-oDpkg::Use-Pty=0"])
+        .args(["-qy", "--no-install-recommends", "-oDpkg::Use-Pty=0"])
         .args(missing))
 }
 
@@ -115,7 +115,8 @@ pub fn bpf_linker() -> Result<()> {
         ),
     ])?;
     eprintln!("xtask: installing with cargo: {BPF_LINKER}");
-    run(cargo(&["install", BPF_LINKER, "--no-default-features"])
+    run(cargo(&["install", "--locked", BPF_LINKER])
+        .arg("--no-default-features")
         .arg(format!("--features=llvm-{major}"))
         .env("LLVM_PREFIX", &prefix)
         .env("PATH", path_with(Path::new(&prefix).join("bin"))?))
