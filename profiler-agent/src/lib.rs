@@ -1,3 +1,26 @@
-//! The stages of the profiler.
+//! The stages of the profiler, in the order that data flows through them. Each imports only those
+//! before it; `docs/architecture.md` has the picture.
+
+mod text;
+
+mod sys;
+
+mod cgroup;
+
+pub mod record;
+
+pub mod capture;
+pub mod perf_data;
+
+pub mod image;
+
+pub mod process;
 
 pub mod trace;
+
+pub mod profile;
+
+pub mod metrics;
+pub mod output;
+
+pub mod cli;

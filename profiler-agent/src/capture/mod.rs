@@ -1,0 +1,82 @@
+//! Live capture: the eBPF programs, the perf events of every CPU, and the thread that drains them.
+
+mod counts;
+mod lineage;
+mod privileges;
+mod program;
+mod reader;
+mod rings;
+mod scope;
+mod settings;
+mod stream;
+mod trace_group;
+mod tracer;
+
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+pub use counts::Counts;
+pub use lineage::can_list_children;
+pub use privileges::check_privileges;
+pub use reader::Stopper;
+pub use scope::Scope;
+pub use settings::{Sampling, TraceMode, TraceWindows};
+pub use stream::{Status, Stream};
+pub use trace_group::TracePmu;
+
+use privileges::Limits;
+use program::Program;
+use rings::Rings;
+use tracer::Tracer;
+
+/// A capture that is loaded and sampling. Everything that it holds in the kernel is held by a
+/// descriptor, so nothing outlives the process.
+pub struct Capture {
+    // Fields drop in this order: a trace group writes to the rings and is known to the program.
+    tracer: Tracer,
+    rings: Rings,
+    program: Program,
+    limits: Limits,
+}
+
+impl Capture {
+    /// Starts sampling `scope`.
+    pub fn open(scope: &Scope, sampling: &Sampling) -> Result<Self> {
+        sampling.check()?;
+        scope.check()?;
+        check_privileges()?;
+        let limits = Limits::raise();
+        let mut tracer = Tracer::new(sampling)?;
+        let mut program = Program::load(scope)?;
+        let rings = Rings::open(&mut program, sampling, tracer.snapshot_size())?;
+        tracer.start(&mut program, &rings)?;
+        rings.enable()?;
+        Ok(Self {
+            tracer,
+            rings,
+            program,
+            limits,
+        })
+    }
+
+    /// Whether trace snapshots may come.
+    pub fn may_trace(&self) -> bool {
+        self.tracer.snapshot_size().is_some()
+    }
+
+    /// Starts `command`, which is in the scope from its exec on. [`Scope::command`] must be set.
+    pub fn launch(&mut self, command: &mut Command) -> Result<Child> {
+        let name = command.get_program().to_owned();
+        let child = self
+            .program
+            .as_launcher(|| self.limits.restored(|| command.spawn()))?;
+        child.with_context(|| format!("cannot run {}", name.display()))
+    }
+
+    /// Moves the capture to a thread of its own, which sends what it has at least once per `tick`.
+    pub fn stream(self, tick: Duration) -> Result<(Stream, Stopper)> {
+        reader::spawn(self, tick)
+    }
+}

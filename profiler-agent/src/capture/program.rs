@@ -1,0 +1,269 @@
+//! The sampler's eBPF object, loaded, with the scope in its maps.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use aya::maps::{CgroupArray, HashMap, Map, MapData};
+use aya::programs::raw_trace_point::RawTracePointLink;
+use aya::programs::{PerfEvent as PerfEventProgram, RawTracePoint};
+use aya::{Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
+use profiler_ebpf::cpu::{CpuState, Word};
+use profiler_ebpf::filter::{Filter, MAX_ALTERNATIVES};
+use profiler_ebpf::lineage::{Lineage, MAX_TASKS, Seed};
+
+use super::{Counts, Scope, lineage};
+use crate::sys::{PerfEvent, SharedMemory};
+
+/// The programs that follow lineage, with their tracepoints. Removal is attached before insertion.
+const LINEAGE_PROGRAMS: [(&str, &str); 4] = [
+    ("on_free", "sched_process_free"),
+    ("on_exit", "sched_process_exit"),
+    ("on_exec", "sched_process_exec"),
+    ("on_new_task", "task_newtask"),
+];
+
+/// A perf event array, which holds a bpf-output event for each CPU.
+pub struct Outputs(HashMap<MapData, u32, i32>);
+
+impl Outputs {
+    pub fn insert(&mut self, cpu: u32, event: &PerfEvent) -> Result<()> {
+        self.0
+            .insert(cpu, event.as_fd().as_raw_fd(), 0)
+            .context("giving an output event to the eBPF program")
+    }
+
+    pub fn remove(&mut self, cpu: u32) {
+        // It fails only where there is nothing to remove.
+        let _ = self.0.remove(&cpu);
+    }
+}
+
+pub struct Program {
+    ebpf: Ebpf,
+    logger: EbpfLogger<&'static dyn log::Log>,
+    filter: Filter,
+    filter_memory: SharedMemory,
+    cpus: SharedMemory,
+    seeds: HashMap<MapData, [u32; 2], u32>,
+    cgroup_slots: CgroupArray<MapData>,
+    /// Each cgroup of the scope, with the inode that its slot holds.
+    cgroups: Vec<(PathBuf, u64)>,
+    pub plain_outputs: Outputs,
+    pub trace_outputs: Outputs,
+}
+
+impl Program {
+    pub fn load(scope: &Scope) -> Result<Self> {
+        let object = profiler_ebpf::objects::sampler()
+            .context("sampling is not supported on this architecture")?;
+        let cpu_count =
+            aya::util::nr_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
+        let mut threads = 0;
+        lineage::walk(scope, |_, _| {
+            threads += 1;
+            Ok(())
+        })?;
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .map_max_entries("CPUS", cpu_count as u32)
+            .map_max_entries("SEEDS", 2 * threads + 256)
+            .map_max_entries("TASKS", if scope.needs_lineage() { MAX_TASKS } else { 1 })
+            .load(object)
+            .context("loading the eBPF object")?;
+        sampler(&mut ebpf)?
+            .load()
+            .context("loading the eBPF sampler")?;
+        tracepoint(&mut ebpf, "on_switch")?
+            .load()
+            .context("loading the eBPF program on_switch")?;
+        if scope.needs_lineage() {
+            for (name, _) in LINEAGE_PROGRAMS {
+                tracepoint(&mut ebpf, name)?
+                    .load()
+                    .with_context(|| format!("loading the eBPF program {name}"))?;
+            }
+        }
+
+        let logger = EbpfLogger::init(&mut ebpf)?;
+        let mut take = |name| {
+            ebpf.take_map(name)
+                .with_context(|| format!("the eBPF object has no map {name}"))
+        };
+        let mut program = Self {
+            logger,
+            filter: scope.filter(),
+            filter_memory: SharedMemory::map(data(take("FILTER")?)?.fd(), size_of::<Filter>())?,
+            cpus: SharedMemory::map(data(take("CPUS")?)?.fd(), cpu_count * size_of::<CpuState>())?,
+            seeds: take("SEEDS")?.try_into()?,
+            cgroup_slots: take("CGROUPS")?.try_into()?,
+            cgroups: scope.cgroups.iter().map(|path| (path.clone(), 0)).collect(),
+            // aya's perf event array opens events of its own. Its hash map sets and deletes any key.
+            plain_outputs: Outputs(Map::HashMap(data(take("PLAIN_OUTPUT")?)?).try_into()?),
+            trace_outputs: Outputs(Map::HashMap(data(take("TRACE_OUTPUT")?)?).try_into()?),
+            ebpf,
+        };
+        program.write_filter();
+        program.refresh_cgroups()?;
+        if scope.needs_lineage() {
+            program.follow_lineage(scope)?;
+        }
+        Ok(program)
+    }
+
+    /// The program for `PERF_EVENT_IOC_SET_BPF`.
+    pub fn sampler_fd(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self
+            .ebpf
+            .program("on_sample")
+            .context("the eBPF object has no sampler")?
+            .fd()?
+            .as_fd())
+    }
+
+    /// Notes the time of each context switch until the link is dropped.
+    pub fn watch_switches(&mut self) -> Result<RawTracePointLink> {
+        let program = tracepoint(&mut self.ebpf, "on_switch")?;
+        let link = program
+            .attach("sched_switch")
+            .context("attaching to the tracepoint sched_switch")?;
+        Ok(program.take_link(link)?)
+    }
+
+    /// Follows cgroups that were made anew, as a service's is when it restarts.
+    pub fn refresh_cgroups(&mut self) -> Result<()> {
+        for (slot, (path, inode)) in self.cgroups.iter_mut().enumerate() {
+            if let Ok(folder) = crate::cgroup::open(path)
+                && std::mem::replace(inode, folder.metadata()?.ino()) != *inode
+            {
+                self.cgroup_slots
+                    .set(slot as u32, folder, 0)
+                    .context("giving a cgroup to the eBPF program")?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls `launch`. The processes that it starts join the scope when they exec.
+    pub fn as_launcher<T>(&mut self, launch: impl FnOnce() -> T) -> Result<T> {
+        let tid = rustix::thread::gettid().as_raw_pid() as u32;
+        let key = self
+            .seed_key(tid)?
+            .context("this thread is missing from /proc")?;
+        let own = self.seeds.get(&key, 0).unwrap_or(0);
+        self.seeds.insert(key, own | Lineage::LAUNCHER.0, 0)?;
+        let launched = launch();
+        self.seeds.insert(key, own, 0)?;
+        Ok(launched)
+    }
+
+    /// Passes on what the programs logged.
+    pub fn flush_log(&mut self) {
+        self.logger.flush();
+    }
+
+    /// Updates the counts that are kept in the kernel.
+    pub fn read_counts(&self, counts: &mut Counts) {
+        let cpus = self.cpus.words().chunks(size_of::<CpuState>() / 8);
+        let sum = |word: Word| {
+            cpus.clone()
+                .map(|cpu| cpu[word as usize].load(Ordering::Relaxed))
+                .sum()
+        };
+        *counts = Counts {
+            idle: sum(Word::Idle),
+            other_pid: sum(Word::OtherPid),
+            other_cgroup: sum(Word::OtherCgroup),
+            other_comm: sum(Word::OtherComm),
+            other_uid: sum(Word::OtherUid),
+            written: sum(Word::Written),
+            ring_full: sum(Word::RingFull),
+            output_failed: sum(Word::OutputFailed),
+            snapshots_dropped: sum(Word::SnapshotDropped),
+            tasks_untracked: sum(Word::TaskUntracked),
+            ..*counts
+        };
+    }
+
+    fn follow_lineage(&mut self, scope: &Scope) -> Result<()> {
+        for (name, event) in LINEAGE_PROGRAMS {
+            let attached = tracepoint(&mut self.ebpf, name)?.attach(event);
+            attached.with_context(|| format!("attaching to the tracepoint {event}"))?;
+        }
+        if !scope.pids.is_empty() && !lineage::can_list_children() {
+            log::warn!(
+                "this kernel does not list children (CONFIG_PROC_CHILDREN), so --pid covers only those that start from now on"
+            );
+        }
+        lineage::walk(scope, |tid, lineage| {
+            let Some(key) = self.seed_key(tid)? else {
+                return Ok(());
+            };
+            self.seeds
+                .insert(key, lineage.0, 0)
+                .context("the scope gains threads faster than they can be listed")?;
+            if !lineage::is_alive(tid) {
+                // Its exit came first, so nothing else will keep a later owner of the ID out.
+                let _ = self.seeds.remove(&key);
+            }
+            Ok(())
+        })
+    }
+
+    /// How eBPF will know the thread, or `None` if it is gone.
+    fn seed_key(&mut self, tid: u32) -> Result<Option<[u32; 2]>> {
+        if lineage::in_initial_namespace() {
+            return Ok(Some(bytemuck::cast(Seed { namespace: 0, tid })));
+        }
+        let Some((namespace, tid)) = lineage::innermost_id(tid) else {
+            return Ok(None);
+        };
+        let count = self.filter.namespace_count as usize;
+        let slot = self.filter.namespaces[..count]
+            .iter()
+            .position(|known| *known == namespace)
+            .unwrap_or(count);
+        if slot == count {
+            ensure!(
+                count < MAX_ALTERNATIVES,
+                "the scope spans more than {MAX_ALTERNATIVES} pid namespaces; run the agent in the host's"
+            );
+            self.filter.namespaces[slot] = namespace;
+            self.filter.namespace_count += 1;
+            self.write_filter();
+        }
+        Ok(Some(bytemuck::cast(Seed {
+            namespace: slot as u32,
+            tid,
+        })))
+    }
+
+    fn write_filter(&self) {
+        self.filter_memory
+            .store(0, bytemuck::cast_slice(&[self.filter]));
+    }
+}
+
+fn sampler(ebpf: &mut Ebpf) -> Result<&mut PerfEventProgram> {
+    Ok(ebpf
+        .program_mut("on_sample")
+        .context("the eBPF object has no sampler")?
+        .try_into()?)
+}
+
+fn tracepoint<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint> {
+    Ok(ebpf
+        .program_mut(name)
+        .with_context(|| format!("the eBPF object has no program {name}"))?
+        .try_into()?)
+}
+
+fn data(map: Map) -> Result<MapData> {
+    match map {
+        Map::Array(data) | Map::PerfEventArray(data) => Ok(data),
+        _ => bail!("a map of the eBPF object has an unexpected type"),
+    }
+}

@@ -1,0 +1,86 @@
+//! How to sample.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+/// When to take hardware-trace snapshots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum TraceMode {
+    /// Where the hardware is there and free
+    Auto,
+    /// All the time, or fail
+    On,
+    /// Never
+    Off,
+}
+
+/// Tracing in short windows, which leaves the PMU to others in between.
+#[derive(Clone, Copy, Debug)]
+pub struct TraceWindows {
+    /// How long each window is.
+    pub length: Duration,
+    /// The time from one window's start to the next.
+    pub period: Duration,
+}
+
+/// The sampling flags.
+#[derive(Clone, Copy, Debug)]
+pub struct Sampling {
+    /// Samples per second of CPU time.
+    pub frequency: u32,
+    /// When to trace.
+    pub trace: TraceMode,
+    /// How [`TraceMode::Auto`] traces. `None` is all the time.
+    pub windows: Option<TraceWindows>,
+    /// The bytes of trace in each sample.
+    pub aux_sample_size: u64,
+}
+
+impl Sampling {
+    const MAX_FREQUENCY: u32 = 20_000;
+    /// A record holds 64 KiB, and the annotation needs room too.
+    const MAX_AUX_SAMPLE_SIZE: u64 = 60 << 10;
+    const MIN_AUX_SAMPLE_SIZE: u64 = 1 << 10;
+
+    /// The nanoseconds between samples.
+    pub fn period_ns(&self) -> u64 {
+        1_000_000_000 / u64::from(self.frequency)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let Self {
+            frequency,
+            aux_sample_size: size,
+            ..
+        } = *self;
+        let (most, least, fastest) = (
+            Self::MAX_AUX_SAMPLE_SIZE,
+            Self::MIN_AUX_SAMPLE_SIZE,
+            Self::MAX_FREQUENCY,
+        );
+        ensure!(
+            (1..=fastest).contains(&frequency),
+            "--frequency {frequency} is outside of 1 to {fastest} Hz"
+        );
+        ensure!(
+            size <= most,
+            "--aux-sample-size {size} is too large: a sample holds at most {most} bytes (60 KiB) of trace"
+        );
+        ensure!(
+            size >= least,
+            "--aux-sample-size {size} is too small: with less than {least} bytes, few samples could be decoded"
+        );
+        if let Some(TraceWindows { length, period }) = self.windows {
+            ensure!(
+                !length.is_zero(),
+                "--trace-window must be longer than zero; --trace off turns tracing off"
+            );
+            ensure!(
+                length < period,
+                "--trace-window must be shorter than --trace-period; --trace on traces all the time"
+            );
+        }
+        Ok(())
+    }
+}

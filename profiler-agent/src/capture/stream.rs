@@ -1,0 +1,131 @@
+//! Turns what the rings held into records, in time order.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use anyhow::Result;
+use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
+
+use super::Counts;
+use super::rings::Round;
+use crate::record::{Events, Header, Orderer, Record, split};
+
+/// The state of a capture.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Status {
+    /// What became of the samples.
+    pub counts: Counts,
+    /// Whether a trace window is open.
+    pub tracing: bool,
+}
+
+pub struct Batch {
+    pub rounds: [Round; 2],
+    pub events: Arc<Events>,
+    pub status: Status,
+    /// Sideband records before this batch for which the queue had no room.
+    pub sideband_dropped: u64,
+    pub is_last: bool,
+}
+
+impl Batch {
+    pub fn size(&self) -> usize {
+        size_of::<Self>()
+            + self
+                .rounds
+                .iter()
+                .map(|round| round.samples.len() + round.sideband.len())
+                .sum::<usize>()
+    }
+}
+
+/// The receiving end of a capture.
+pub struct Stream {
+    batches: mpsc::Receiver<Batch>,
+    queued: Arc<AtomicUsize>,
+    reader: JoinHandle<Result<()>>,
+    orderer: Orderer,
+    counts: Counts,
+}
+
+impl Stream {
+    pub(super) fn new(
+        batches: mpsc::Receiver<Batch>,
+        queued: Arc<AtomicUsize>,
+        reader: JoinHandle<Result<()>>,
+    ) -> Self {
+        Self {
+            batches,
+            queued,
+            reader,
+            orderer: Orderer::default(),
+            counts: Counts::default(),
+        }
+    }
+
+    /// Waits for the next batch and gives its records to `consume`. Returns `None` after the last.
+    pub fn next_batch(&mut self, mut consume: impl FnMut(Record<'_>)) -> Option<Status> {
+        let batch = self.batches.recv().ok()?;
+        let Counts {
+            kept,
+            malformed,
+            sideband_lost,
+            ..
+        } = self.counts;
+        let mut counts = Counts {
+            kept,
+            malformed,
+            sideband_lost,
+            ..batch.status.counts
+        };
+        if batch.sideband_dropped != 0 {
+            counts.sideband_lost += batch.sideband_dropped;
+            consume(Record::SidebandLost);
+        }
+        let mut release = |record: &[u8]| match batch.events.parse(record) {
+            Ok(Some(Record::Lost(count))) => {
+                counts.sideband_lost += count;
+                consume(Record::SidebandLost);
+            }
+            Ok(Some(record)) => {
+                counts.kept += u64::from(matches!(record, Record::Sample(_)));
+                consume(record);
+            }
+            Ok(None) => {}
+            Err(_) if Header::parse(record).is_ok_and(|header| is_sample(&header)) => {
+                counts.malformed += 1
+            }
+            Err(_) => counts.sideband_lost += 1,
+        };
+        for round in &batch.rounds {
+            // The LOST records of a sample ring repeat what the eBPF program has counted.
+            let samples = split(&round.samples).filter(|(header, _)| is_sample(header));
+            for (_, record) in split(&round.sideband).chain(samples) {
+                self.orderer
+                    .push(batch.events.time(record).unwrap_or(0), record);
+            }
+            self.orderer.end_round(&mut release);
+        }
+        if batch.is_last {
+            self.orderer.finish(&mut release);
+        }
+        self.queued.fetch_sub(batch.size(), Ordering::Relaxed);
+        self.counts = counts;
+        Some(Status {
+            counts,
+            ..batch.status
+        })
+    }
+
+    /// Waits until the capture has left the kernel, and says why it ended if it was not stopped.
+    pub fn finish(self) -> Result<()> {
+        self.reader
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+fn is_sample(header: &Header) -> bool {
+    header.kind == PERF_RECORD_SAMPLE
+}

@@ -1,0 +1,110 @@
+//! The trace PMU, and the group of events that takes snapshots of one CPU's trace.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
+
+use super::rings::{Cpu, PLAIN_FIELDS, software};
+use crate::record::TscClock;
+use crate::sys::{PerfEvent, Ring};
+
+pub const TRACE_FIELDS: u32 = PLAIN_FIELDS | abi::PERF_SAMPLE_AUX;
+
+const SYSFS: &str = "/sys/bus/event_source/devices/intel_pt";
+
+/// The Intel PT driver.
+#[derive(Clone, Copy, Debug)]
+pub struct TracePmu {
+    kind: u32,
+    config: u64,
+}
+
+impl TracePmu {
+    /// Reads the driver's description.
+    pub fn find() -> Result<Self> {
+        ensure!(
+            Path::new(SYSFS).exists(),
+            "this machine has no Intel PT (there is no intel_pt PMU)"
+        );
+        let number = |file: &str, prefix: &str| -> Result<u32> {
+            let text = fs::read_to_string(Path::new(SYSFS).join(file))
+                .with_context(|| format!("reading {SYSFS}/{file}"))?;
+            let number = text
+                .trim()
+                .strip_prefix(prefix)
+                .and_then(|number| number.parse().ok());
+            number.with_context(|| format!("{SYSFS}/{file} holds {text:?}"))
+        };
+        // Branches, with a timestamp at each sync point. `psb_period` stays 0: one every 2 KiB.
+        let mut config = 0;
+        for option in ["format/pt", "format/branch", "format/tsc"] {
+            config |= 1u64.checked_shl(number(option, "config:")?).unwrap_or(0);
+        }
+        Ok(Self {
+            kind: number("type", "")?,
+            config,
+        })
+    }
+}
+
+/// A leader that traces user space into an overwrite buffer, and a bpf-output member whose
+/// samples carry the end of that buffer. Dropping it frees the PMU.
+///
+/// The sampling clock stays outside: some kernels stop a whole group when one member is throttled,
+/// and the trace does not restart.
+pub struct TraceGroup {
+    pub member: PerfEvent,
+    leader: Ring,
+}
+
+impl TraceGroup {
+    /// Opens the group, stopped. Its samples go to the permanent ring of `cpu`.
+    pub fn open(pmu: TracePmu, cpu: &Cpu, snapshot_size: u32) -> Result<Self> {
+        let mut attr = Attr {
+            type_: pmu.kind,
+            config: pmu.config,
+            ..Attr::default()
+        };
+        attr.set_disabled(1);
+        attr.set_exclude_kernel(1);
+        attr.set_exclude_hv(1);
+        let leader = PerfEvent::open(attr, cpu.number, None).map_err(|error| {
+            match error.raw_os_error() {
+                Some(libc::EBUSY) => {
+                    anyhow!("the intel_pt PMU is busy: perf or another tracer holds it")
+                }
+                _ => anyhow!(error).context(format!("opening intel_pt on CPU {}", cpu.number)),
+            }
+        })?;
+        let mut leader = Ring::map(leader, 0).context("mapping the ring of intel_pt")?;
+        leader
+            .map_aux(2 * snapshot_size as usize)
+            .context("mapping the trace buffer")?;
+
+        let mut attr = software(abi::PERF_COUNT_SW_BPF_OUTPUT, TRACE_FIELDS);
+        attr.aux_sample_size = snapshot_size;
+        let member = PerfEvent::open(attr, cpu.number, Some(leader.event()));
+        let member = member.context("the kernel refused AUX sampling of intel_pt")?;
+        member
+            .set_output(cpu.samples.event())
+            .context("sharing the ring with the trace group")?;
+        Ok(Self { member, leader })
+    }
+
+    pub fn enable(&self) -> Result<()> {
+        self.leader.event().enable().context("starting intel_pt")
+    }
+
+    /// The conversion of the trace's timestamps.
+    pub fn clock(&self) -> Result<TscClock> {
+        let clock = self
+            .leader
+            .time_conversion()
+            .and_then(|(shift, mult, zero)| TscClock::new(shift, mult, zero));
+        clock.context(
+            "the kernel does not trust the TSC, so one task's trace cannot be told from another's",
+        )
+    }
+}

@@ -1,0 +1,155 @@
+//! `doctor`: what this machine can do. Each answer comes from trying it, on this process alone.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::capture::{
+    Capture, Sampling, Scope, TraceMode, TracePmu, can_list_children, check_privileges,
+};
+use crate::cgroup::Hierarchy;
+use crate::image::{Kernel, Source};
+
+struct Check {
+    name: &'static str,
+    /// What works, or why it does not.
+    finding: Result<String>,
+    remedy: &'static str,
+}
+
+/// Exits with a failure only if sampling does not work.
+pub fn execute() -> Result<ExitCode> {
+    let checks = [
+        sampling(),
+        kernel_names(),
+        other_users(),
+        children(),
+        cgroups(),
+        hardware_trace(),
+    ];
+    let (mut out, system) = (std::io::stdout().lock(), rustix::system::uname());
+    let (release, machine) = (
+        system.release().to_string_lossy(),
+        system.machine().to_string_lossy(),
+    );
+    writeln!(
+        out,
+        "profiler-agent {} on Linux {release}, {machine}\n",
+        env!("CARGO_PKG_VERSION")
+    )?;
+    for Check {
+        name,
+        finding,
+        remedy,
+    } in &checks
+    {
+        match finding {
+            Ok(finding) => writeln!(out, "yes  {name:16}{finding}")?,
+            Err(error) => writeln!(out, "no   {name:16}{error:#}\n{:21}{remedy}", "")?,
+        }
+    }
+    Ok(if checks[0].finding.is_ok() {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+fn try_capture(trace: TraceMode) -> Result<()> {
+    // A scope that waits for a command, which never comes.
+    let scope = Scope {
+        command: true,
+        ..Scope::default()
+    };
+    Capture::open(
+        &scope,
+        &Sampling {
+            frequency: 1,
+            trace,
+            windows: None,
+            aux_sample_size: 4096,
+        },
+    )
+    .map(drop)
+}
+
+fn sampling() -> Check {
+    Check {
+        name: "sampling",
+        finding: try_capture(TraceMode::Off)
+            .map(|()| "the eBPF programs load and attach to cpu-clock on every CPU".into()),
+        remedy: match check_privileges() {
+            Ok(()) => {
+                "It needs Linux 5.10 or later, and a sandbox that allows bpf() and perf_event_open()."
+            }
+            Err(_) => "Run as root. `decode` works without privileges.",
+        },
+    }
+}
+
+fn kernel_names() -> Check {
+    let has_names = Kernel::new(&Source::Live).has_names();
+    Check {
+        name: "kernel names",
+        finding: has_names
+            .then(|| "/proc/kallsyms has addresses".into())
+            .context("/proc/kallsyms hides its addresses"),
+        remedy: "Run as root or with CAP_SYSLOG, with kernel.kptr_restrict below 2.",
+    }
+}
+
+fn other_users() -> Check {
+    let finding = || {
+        let needed = CapabilitySet::SYS_PTRACE | CapabilitySet::DAC_READ_SEARCH;
+        ensure!(
+            capabilities(None)?.effective.contains(needed),
+            "the mappings and files of other users' processes cannot be read"
+        );
+        Ok("the functions of every user's processes can be named".into())
+    };
+    Check {
+        name: "user names",
+        finding: finding(),
+        remedy: "Run as root, or with CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH.",
+    }
+}
+
+fn children() -> Check {
+    Check {
+        name: "children",
+        finding: can_list_children()
+            .then(|| "--pid covers children that are already running".into())
+            .context("--pid covers only children that start later"),
+        remedy: "Use a kernel with CONFIG_PROC_CHILDREN, or --cgroup.",
+    }
+}
+
+fn cgroups() -> Check {
+    Check {
+        name: "cgroups",
+        finding: Hierarchy::find()
+            .map(|found| format!("v2 is mounted at {}", found.mount().display()))
+            .context("v2 is not mounted"),
+        remedy: "Mount cgroup2 at /sys/fs/cgroup for --cgroup and for the names of services and containers.",
+    }
+}
+
+fn hardware_trace() -> Check {
+    let (finding, remedy) = match TracePmu::find() {
+        Err(error) => (
+            Err(error),
+            "It takes an Intel CPU from Broadwell on, and in a VM a host that passes PT through. Sampling works without it.",
+        ),
+        Ok(_) => (
+            try_capture(TraceMode::On),
+            "It needs sampling to work, a stable TSC, and no other user of Intel PT, such as perf or another agent.",
+        ),
+    };
+    Check {
+        name: "hardware trace",
+        finding: finding.map(|()| "Intel PT is free, and AUX sampling opens on every CPU".into()),
+        remedy,
+    }
+}

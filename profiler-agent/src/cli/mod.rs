@@ -1,0 +1,85 @@
+//! The command line.
+
+mod args;
+mod decode;
+mod doctor;
+mod report;
+mod run;
+mod signals;
+mod snapshot;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+
+/// A Linux profiler: eBPF-filtered samples and hardware trace, as Prometheus metrics and profiles
+#[derive(Parser)]
+#[command(name = "profiler-agent", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Sample all the time, and serve Prometheus metrics
+    Run(run::Run),
+    /// Profile for a while, or profile one command
+    Snapshot(snapshot::Snapshot),
+    /// Read a perf.data file; needs no privilege
+    Decode(decode::Decode),
+    /// List what this machine can do, and how to enable the rest
+    Doctor,
+}
+
+/// Runs the command that the arguments name.
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if error.kind() == ErrorKind::ValueValidation => {
+            eprintln!("{}", error.to_string().lines().next().unwrap_or_default());
+            return ExitCode::from(2);
+        }
+        Err(error) => error.exit(),
+    };
+    start_logging();
+    let outcome = match cli.command {
+        Command::Run(run) => on_runtime(run.execute()),
+        Command::Snapshot(snapshot) => on_runtime(snapshot.execute()),
+        Command::Decode(decode) => decode.execute(),
+        Command::Doctor => doctor::execute(),
+    };
+    outcome.unwrap_or_else(|error| {
+        // The reader has what it wanted, as with `| head`.
+        if error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+        {
+            return ExitCode::SUCCESS;
+        }
+        log::error!("{error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn on_runtime(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(command)
+}
+
+fn start_logging() {
+    env_logger::Builder::from_env(
+        env_logger::Env::new().filter_or("PROFILER_LOG", "error,profiler_agent=info"),
+    )
+    .format(|out, record| match record.level() {
+        log::Level::Error => writeln!(out, "error: {}", record.args()),
+        log::Level::Warn => writeln!(out, "warning: {}", record.args()),
+        _ => writeln!(out, "{}", record.args()),
+    })
+    .init();
+}

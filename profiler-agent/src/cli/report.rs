@@ -1,0 +1,94 @@
+//! The output flags, and the writing of what they ask for.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use crate::image::Source;
+use crate::output::{About, BranchLines, Destination, Format};
+use crate::profile::{Builder, Profile};
+
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub struct OutputArgs {
+    /// The format [default: by FILE's extension, or top]
+    #[arg(long, short, value_name = "F")]
+    format: Option<Format>,
+    /// The file to write [default: standard output]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+impl OutputArgs {
+    pub fn path(&self) -> Option<&Path> {
+        self.output.as_deref().filter(|path| *path != "-")
+    }
+
+    pub fn open(&self) -> Result<Report> {
+        let format = self
+            .format
+            .map_or_else(|| self.path().map_or(Ok(Format::Top), Format::of), Ok)?;
+        let destination = Destination::open(self.path())?;
+        ensure!(
+            format != Format::Pprof || !destination.is_terminal(),
+            "pprof is binary: give -o FILE, or redirect it"
+        );
+        Ok(Report {
+            format,
+            destination,
+            path: self.path().map(Path::to_owned),
+        })
+    }
+}
+
+/// An output that is open.
+pub struct Report {
+    pub format: Format,
+    destination: Destination,
+    pub path: Option<PathBuf>,
+}
+
+impl Report {
+    /// Calls `feed` with a builder that suits the format, and returns the profile with its result.
+    pub fn build<T>(
+        &mut self,
+        source: Source,
+        feed: impl FnOnce(&mut Builder<'_>) -> Result<(Profile, T)>,
+    ) -> Result<(Profile, T)> {
+        let mut lines = BranchLines::new(self.destination.writer());
+        let mut write = |from, to| lines.write(from, to);
+        let built = feed(&mut Builder::new(
+            source,
+            (self.format == Format::Branches).then_some(&mut write),
+        ))?;
+        lines.finish().context("writing the branches")?;
+        Ok(built)
+    }
+
+    pub fn write(mut self, profile: &Profile, about: &About) -> Result<()> {
+        let totals = &profile.totals;
+        if let errors @ 1.. = totals.trace.total_errors() {
+            log::warn!(
+                "the trace decoder lost track {errors} times; --format summary gives the causes"
+            );
+        }
+        match self.format {
+            Format::Branches if totals.trace_bytes == 0 => {
+                log::warn!("there is no hardware trace, so there are no branches")
+            }
+            Format::Folded if profile.stacks.is_empty() => {
+                log::warn!("there are no samples, so there are no stacks")
+            }
+            _ => {}
+        }
+        let written = self
+            .format
+            .write(profile, about, self.destination.writer())
+            .and_then(|()| self.destination.commit());
+        match self.path {
+            Some(path) => written.with_context(|| format!("cannot write {}", path.display())),
+            None => written,
+        }
+    }
+}

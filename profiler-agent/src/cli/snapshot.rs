@@ -1,0 +1,260 @@
+//! `snapshot`: one profile, of a while or of a command.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Map, Value};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::args::{SamplingArgs, ScopeArgs, duration};
+use super::report::{OutputArgs, Report};
+use super::signals::StopSignals;
+use crate::capture::{Capture, Counts, Scope, Stream, TracePmu};
+use crate::image::Source;
+use crate::output::{About, Format};
+use crate::profile::Profile;
+use crate::text::printable;
+
+const DEFAULT_DURATION: Duration = Duration::from_secs(10);
+/// How soon the files of a new process are opened, and how often progress is shown.
+const TICK: Duration = Duration::from_millis(200);
+
+#[derive(Args)]
+pub struct Snapshot {
+    /// How long to sample [default: 10s, or until COMMAND ends]
+    #[arg(long, short, value_name = "TIME", value_parser = duration)]
+    duration: Option<Duration>,
+    /// A command to run and profile, with its children
+    #[arg(last = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    scope: ScopeArgs,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+impl Snapshot {
+    pub async fn execute(self) -> Result<ExitCode> {
+        let scope = self.scope.scope(!self.command.is_empty());
+        let duration = self
+            .duration
+            .or((!scope.command).then_some(DEFAULT_DURATION));
+        let mut signals = StopSignals::listen()?;
+        let report = self.output.open()?;
+        let sampling = self.sampling.sampling(None);
+        if report.format == Format::Branches {
+            ensure!(
+                sampling.trace != crate::capture::TraceMode::Off,
+                "--format branches needs hardware trace, and --trace is off"
+            );
+            TracePmu::find()
+                .map_err(|error| error.context("--format branches needs hardware trace"))?;
+        }
+        let mut capture = Capture::open(&scope, &sampling)?;
+        let (start, started) = (SystemTime::now(), Instant::now());
+        let mut child = launch(&self.command, &mut capture, &report)?;
+
+        // A command has the terminal to itself.
+        let progress = duration
+            .filter(|_| child.is_none())
+            .map_or_else(ProgressBar::hidden, progress_bar);
+        let (stream, stopper) = capture.stream(TICK)?;
+        let mut worker = tokio::task::spawn_blocking(move || gather(stream, report, &progress));
+        let (mut failed, mut status) = (None, None);
+        tokio::select! {
+            result = &mut worker => failed = Some(result),
+            () = signals.received() => {}
+            () = tokio::time::sleep(duration.unwrap_or(Duration::MAX)) => {}
+            ended = target_ends(child.as_mut(), &scope) => status = ended?,
+        }
+        let time = Some((start, started.elapsed()));
+        drop(stopper);
+        let gathered = match failed {
+            Some(result) => result,
+            None => worker.await,
+        };
+        if let Some(child) = child.as_ref().filter(|_| status.is_none()) {
+            // It was started to be profiled. It has not been waited for, so the ID is still its own.
+            let _ = kill_process(Pid::from_child(child), Signal::TERM);
+        }
+
+        let (report, mut profile, counts) = gathered??;
+        profile.totals.lost = counts.lost().iter().map(|(_, count)| count).sum();
+        warn_of_losses(&counts);
+        let path = report.path.clone();
+        report.write(
+            &profile,
+            &About {
+                title: title(&self.command, &scope),
+                time,
+                counts: summary(&counts),
+            },
+        )?;
+        if let Some(path) = path {
+            log::info!(
+                "wrote {} samples to {}",
+                profile.totals.samples,
+                path.display()
+            );
+        }
+        Ok(status.map_or(ExitCode::SUCCESS, exit_code))
+    }
+}
+
+fn launch(words: &[OsString], capture: &mut Capture, report: &Report) -> Result<Option<Child>> {
+    let Some((program, arguments)) = words.split_first() else {
+        return Ok(None);
+    };
+    let mut command = Command::new(program);
+    if report.path.is_none() && report.format != Format::Top {
+        // Another program will parse standard output.
+        command.stdout(std::io::stderr());
+    }
+    capture.launch(command.args(arguments)).map(Some)
+}
+
+/// Waits for the command, or else for every process of `--pid`. Without either, it never ends.
+async fn target_ends(child: Option<&mut Child>, scope: &Scope) -> Result<Option<ExitStatus>> {
+    if let Some(child) = child {
+        let mut changes = signal(SignalKind::child())?;
+        loop {
+            match child.try_wait()? {
+                None => _ = changes.recv().await,
+                status => return Ok(status),
+            }
+        }
+    }
+    if scope.pids.is_empty() {
+        std::future::pending::<()>().await;
+    }
+    while scope.has_running_pid() {
+        tokio::time::sleep(TICK).await;
+    }
+    Ok(None)
+}
+
+fn gather(
+    mut stream: Stream,
+    mut report: Report,
+    progress: &ProgressBar,
+) -> Result<(Report, Profile, Counts)> {
+    let (profile, counts) = report.build(Source::Live, |builder| {
+        let mut counts = Counts::default();
+        while let Some(status) = stream.next_batch(|record| builder.add(record)) {
+            counts = status.counts;
+            builder.sweep(Instant::now());
+            progress.set_message(counts.kept.to_string());
+            progress.set_position(progress.elapsed().as_millis() as u64);
+        }
+        progress.finish_and_clear();
+        stream.finish()?;
+        Ok((builder.take(), counts))
+    })?;
+    Ok((report, profile, counts))
+}
+
+/// It draws only if standard error is a terminal.
+fn progress_bar(duration: Duration) -> ProgressBar {
+    let template = format!(
+        "{{bar:30}} {{elapsed}} of {}, {{msg}} samples. Ctrl-C ends early.",
+        humantime::format_duration(duration)
+    );
+    let style = ProgressStyle::with_template(&template).expect("the template is valid");
+    ProgressBar::new(duration.as_millis() as u64)
+        .with_style(style)
+        .with_message("0")
+}
+
+fn warn_of_losses(counts: &Counts) {
+    // Overflows that were never delivered may have been of any task, or of none.
+    let expected_loss = |cause| {
+        if cause == "not_delivered" {
+            counts.seen() / 20
+        } else {
+            0
+        }
+    };
+    for (cause, count) in counts
+        .lost()
+        .into_iter()
+        .filter(|&(cause, count)| count > expected_loss(cause))
+    {
+        log::warn!("{count} of {} samples were lost: {cause}", counts.seen());
+    }
+    for (count, what) in [
+        (
+            counts.snapshots_dropped,
+            "trace snapshots did not fit in the ring",
+        ),
+        (
+            counts.sideband_lost,
+            "records of process life were lost, so some functions may be unnamed",
+        ),
+        (
+            counts.tasks_untracked,
+            "new tasks were left out, because the scope had too many",
+        ),
+    ] {
+        if count != 0 {
+            log::warn!("{count} {what}");
+        }
+    }
+}
+
+fn summary(counts: &Counts) -> Map<String, Value> {
+    let by_cause = |causes: [(&str, u64); 5]| Value::from_iter(causes);
+    let fields = [
+        ("seen", counts.seen().into()),
+        ("filtered_by_cause", by_cause(counts.filtered())),
+        ("lost_by_cause", by_cause(counts.lost())),
+    ];
+    fields
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value))
+        .collect()
+}
+
+/// The command's arguments are left out: they may hold secrets, and flame graphs get shared.
+fn title(command: &[OsString], scope: &Scope) -> String {
+    let mut parts: Vec<_> = command
+        .iter()
+        .take(1)
+        .map(|program| printable(program.as_bytes()).to_string())
+        .collect();
+    parts.extend(scope.pids.iter().map(|pid| format!("pid {pid}")));
+    parts.extend(
+        scope
+            .cgroups
+            .iter()
+            .map(|path| format!("cgroup {}", printable(path.as_os_str().as_bytes()))),
+    );
+    parts.extend(scope.comms.iter().map(|name| printable(name).to_string()));
+    parts.extend(scope.uids.iter().map(|uid| format!("uid {uid}")));
+    format!(
+        "CPU time of {}",
+        if parts.is_empty() {
+            "the whole machine".to_owned()
+        } else {
+            parts.join(", ")
+        }
+    )
+}
+
+/// As a shell would report it.
+fn exit_code(status: ExitStatus) -> ExitCode {
+    ExitCode::from(
+        status
+            .code()
+            .or(status.signal().map(|signal| 128 + signal))
+            .unwrap_or(1) as u8,
+    )
+}

@@ -1,0 +1,131 @@
+//! Files of code: finding them, reading them, and naming the functions in them.
+//!
+//! Files are read with `pread` and never mapped, so one that is truncated meanwhile cannot kill the
+//! agent, and their pages do not count as its memory.
+
+mod demangle;
+mod elf;
+mod kernel;
+mod locate;
+mod registry;
+mod symbols;
+
+use std::cell::{OnceCell, RefCell};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+pub use demangle::demangle;
+pub use kernel::Kernel;
+pub use locate::{FileKey, MappedAt, Source};
+pub use registry::Images;
+
+use elf::Elf;
+use symbols::Symbols;
+
+/// What outputs say about a file of code.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Module {
+    /// Its path as the process saw it, or a name in brackets.
+    pub path: Arc<str>,
+    /// Its build ID in hex, or nothing.
+    pub build_id: Arc<str>,
+    /// Whether this is the kernel.
+    pub is_kernel: bool,
+}
+
+impl Module {
+    /// The last part of the path.
+    pub fn file_name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+/// A function of an image.
+#[derive(Clone, Debug)]
+pub struct Function {
+    /// Its demangled name, or `file+0xoffset` if it has no symbol.
+    pub name: Arc<str>,
+    /// The file offset of its first instruction, if that is known.
+    pub start: Option<u64>,
+}
+
+/// A file of code, shared by all the processes that map it.
+#[derive(Debug)]
+pub struct Image {
+    /// A small number that no other live image has.
+    pub id: u32,
+    /// Its description.
+    pub module: Module,
+    /// `None` if the file could not be found, or is not the one that was mapped.
+    file: Option<File>,
+    elf: Option<Elf>,
+    symbols: OnceCell<Symbols>,
+    names: RefCell<HashMap<u64, Arc<str>>>,
+}
+
+impl Image {
+    /// Copies the bytes at `offset`, and returns how many there were.
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> usize {
+        self.file
+            .as_ref()
+            .and_then(|file| file.read_at(into, offset).ok())
+            .unwrap_or(0)
+    }
+
+    /// The function that holds the file `offset`.
+    pub fn function(&self, offset: u64) -> Function {
+        let unnamed = |offset| format!("{}+{offset:#x}", self.module.file_name()).into();
+        let (Some(file), Some(elf)) = (&self.file, &self.elf) else {
+            let is_file = self.module.path.starts_with('/');
+            return Function {
+                name: if is_file {
+                    unnamed(offset)
+                } else {
+                    self.module.path.clone()
+                },
+                start: None,
+            };
+        };
+        let symbols = self.symbols.get_or_init(|| Symbols::read(file, elf));
+        let Some(start) = symbols.start(offset) else {
+            return Function {
+                name: unnamed(offset),
+                start: None,
+            };
+        };
+        let name = || {
+            symbols
+                .name(file, start)
+                .map_or_else(|| unnamed(start), |name| demangle::demangle(&name))
+        };
+        Function {
+            name: self
+                .names
+                .borrow_mut()
+                .entry(start)
+                .or_insert_with(name)
+                .clone(),
+            start: Some(start),
+        }
+    }
+}
+
+fn hex(bytes: &[u8]) -> Arc<str> {
+    bytes
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect::<String>()
+        .into()
+}
+
+/// Whether a build ID is the `recorded` one, which older perf pads to 20 bytes with zeros.
+fn same_build(actual: &[u8], recorded: &[u8]) -> bool {
+    let actual = &actual[..actual.len().min(20)];
+    !actual.is_empty()
+        && recorded
+            .strip_prefix(actual)
+            .is_some_and(|padding| padding.iter().all(|&byte| byte == 0))
+}

@@ -1,0 +1,209 @@
+//! Prometheus metrics, within a fixed number of series. `docs/metrics.md` lists them.
+
+mod health;
+mod server;
+mod top;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use foldhash::HashMap;
+use prometheus::{CounterVec, Opts, Registry, TextEncoder};
+
+pub use server::serve;
+
+use crate::capture::Status;
+use crate::profile::Profile;
+use health::Health;
+use top::Top;
+
+/// Longer names are cut in labels.
+const MAX_LABEL_CHARS: usize = 200;
+/// The series that rankings need at least.
+const MIN_RANKED_SERIES: usize = 40;
+
+/// Every metric of an agent.
+pub struct Metrics {
+    registry: Registry,
+    health: Health,
+    workloads: Top<1>,
+    functions: Top<1>,
+    traced: Option<(Top<1>, Top<2>)>,
+    watched_seconds: CounterVec,
+    watched: Vec<String>,
+}
+
+impl Metrics {
+    /// Fails unless there is room for `watched` within `max_series`.
+    pub fn check(max_series: usize, watched: &[String]) -> Result<()> {
+        let needed = Health::SERIES + watched.len() + MIN_RANKED_SERIES;
+        ensure!(
+            max_series >= needed,
+            "--max-series {max_series} is too few: with {} watched functions, the least is {needed}",
+            watched.len()
+        );
+        Ok(())
+    }
+
+    /// Shares out `max_series`. Trace gets a part only if the agent `may_trace`.
+    pub fn new(max_series: usize, watched: &[String], may_trace: bool) -> Result<Self> {
+        Self::check(max_series, watched)?;
+        let registry = Registry::new();
+        let family = |name: &str, help: &str, labels: &[&str]| -> Result<CounterVec> {
+            let family = CounterVec::new(Opts::new(name, help).namespace("profiler"), labels)?;
+            registry.register(Box::new(family.clone()))?;
+            Ok(family)
+        };
+        let (by_workload, by_function) = (&["workload"], &["workload", "function"]);
+        let ranked = max_series - Health::SERIES - watched.len();
+        let share = |percent: usize| ranked * percent / 100;
+
+        let workloads = family(
+            "cpu_seconds_total",
+            "CPU time of the scope, estimated from samples.",
+            by_workload,
+        )?;
+        let functions = family(
+            "function_cpu_seconds_total",
+            "CPU time in the hottest functions, without their callees.",
+            by_function,
+        )?;
+        let traced = || -> Result<_> {
+            let seconds = family(
+                "trace_seconds_total",
+                "CPU time that decoded trace covers.",
+                by_workload,
+            )?;
+            let instructions = family(
+                "trace_instructions_total",
+                "Instructions of a function in decoded trace.",
+                by_function,
+            )?;
+            let calls = family(
+                "trace_calls_total",
+                "Calls to a function in decoded trace.",
+                by_function,
+            )?;
+            Ok((
+                Top::new([seconds], 1, share(10)),
+                Top::new([instructions, calls], 2, share(35)),
+            ))
+        };
+        let watched_seconds = family(
+            "watched_function_cpu_seconds_total",
+            "CPU time in a watched function and its callees.",
+            &["function"],
+        )?;
+        let mut watched = watched.to_vec();
+        watched.sort_unstable();
+        watched.dedup();
+        watched
+            .iter()
+            .for_each(|function| _ = watched_seconds.with_label_values(&[function]));
+        Ok(Self {
+            workloads: Top::new([workloads], 1, share(15)),
+            functions: Top::new([functions], 2, share(if may_trace { 40 } else { 85 })),
+            traced: may_trace.then(traced).transpose()?,
+            health: Health::new(&registry, family)?,
+            watched_seconds,
+            watched,
+            registry,
+        })
+    }
+
+    /// Adds what happened since the last update.
+    pub fn update(&mut self, profile: &Profile, status: &Status, now: Instant) {
+        let workloads: Vec<_> = profile
+            .owners
+            .iter()
+            .map(|owner| label(&owner.workload))
+            .collect();
+        let workload = |owner: u32| vec![workloads[owner as usize].clone()];
+        let function = |owner: u32, function| {
+            vec![
+                workloads[owner as usize].clone(),
+                label(profile.function(function).0),
+            ]
+        };
+        let seconds = |nanoseconds: u64| [nanoseconds as f64 / 1e9];
+
+        let stacks = || {
+            profile
+                .stacks
+                .iter()
+                .map(|(stack, weight)| (stack, seconds(weight.period)))
+        };
+        self.workloads.update(
+            stacks().map(|(stack, time)| (workload(stack.owner), time)),
+            now,
+        );
+        let leaves = stacks().filter_map(|(stack, time)| {
+            Some((
+                function(stack.owner, profile.functions_of(stack).next()?),
+                time,
+            ))
+        });
+        self.functions.update(leaves, now);
+        if let Some((workloads, functions)) = &mut self.traced {
+            workloads.update(
+                profile
+                    .traced_ns
+                    .iter()
+                    .map(|(&owner, &time)| (workload(owner), seconds(time))),
+                now,
+            );
+            let traced = profile.traced.iter().map(|(&(owner, index), traced)| {
+                (
+                    function(owner, index),
+                    [traced.instructions as f64, traced.calls as f64],
+                )
+            });
+            functions.update(traced, now);
+        }
+        self.update_watched(profile);
+        self.health.update(&profile.totals, status);
+    }
+
+    /// The text exposition format.
+    pub fn render(&self) -> Result<String> {
+        Ok(TextEncoder::new().encode_to_string(&self.registry.gather())?)
+    }
+
+    fn update_watched(&mut self, profile: &Profile) {
+        let position = |name: &str| {
+            self.watched
+                .binary_search_by(|watched| watched.as_str().cmp(name))
+                .ok()
+        };
+        let functions = profile.functions.iter().enumerate();
+        let watched: HashMap<_, _> = functions
+            .filter_map(|(index, function)| Some((index as u32, position(&function.name)?)))
+            .collect();
+        for (stack, weight) in profile.stacks.iter().filter(|_| !watched.is_empty()) {
+            let mut found: Vec<_> = profile
+                .functions_of(stack)
+                .filter_map(|function| watched.get(&function))
+                .collect();
+            // A recursive function has the sample once.
+            found.sort_unstable();
+            found.dedup();
+            for &position in found {
+                self.watched_seconds
+                    .with_label_values(&[&self.watched[position]])
+                    .inc_by(weight.period as f64 / 1e9);
+            }
+        }
+    }
+}
+
+fn label(name: &Arc<str>) -> Arc<str> {
+    match name.char_indices().nth(MAX_LABEL_CHARS) {
+        Some((end, _)) => format!("{}…", &name[..end]).into(),
+        None if **name == *top::OTHER => "other (by name)".into(),
+        None => Arc::clone(name),
+    }
+}
+
+#[cfg(test)]
+mod tests;

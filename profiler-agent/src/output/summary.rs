@@ -1,0 +1,33 @@
+//! `summary`: counts, as one JSON object.
+
+use serde_json::{Map, Value, json};
+
+use super::About;
+use crate::profile::Profile;
+use crate::trace::{Skip, TraceError};
+
+pub fn json(profile: &Profile, about: &About) -> Value {
+    let (totals, trace) = (&profile.totals, &profile.totals.trace);
+    let errors = TraceError::ALL.map(|cause| (cause.name().to_owned(), trace.errors(cause).into()));
+    let skipped =
+        Skip::ALL.map(|cause| (cause.name().to_owned(), trace.skipped_bytes(cause).into()));
+    let unowned = ("unowned".to_owned(), totals.unowned_trace_bytes.into());
+    let mut summary = json!({
+        "samples": totals.samples,
+        "lost": totals.lost,
+        "branch_entries": totals.branch_entries,
+        "aux_samples": totals.aux_samples,
+        "trace_bytes": totals.trace_bytes,
+        "instructions": trace.instructions,
+        "branches": trace.branches,
+        "cut_calls": trace.cut_calls,
+        "trace_errors": trace.total_errors(),
+        "trace_errors_by_cause": Map::from_iter(errors),
+        "trace_bytes_skipped": skipped.into_iter().chain([unowned]).collect::<Map<_, _>>(),
+    });
+    about
+        .counts
+        .iter()
+        .for_each(|(name, count)| summary[name] = count.clone());
+    summary
+}

@@ -1,0 +1,163 @@
+//! The executable mappings of a process.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use crate::image::{FileKey, Image, Images, MappedAt};
+use crate::record::Mmap;
+
+/// More executable mappings than this are not followed. It is the default of `vm.max_map_count`.
+const MAX_MAPPINGS: usize = 65_530;
+
+/// A file, which is opened when code in it is first sampled.
+#[derive(Debug)]
+struct MappedFile {
+    key: FileKey,
+    image: OnceCell<Rc<Image>>,
+}
+
+/// A range of addresses that maps part of a file.
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    /// The first address.
+    pub start: u64,
+    /// The address past the last.
+    pub end: u64,
+    /// The file offset that `start` maps.
+    pub offset: u64,
+    file: Rc<MappedFile>,
+}
+
+impl Mapping {
+    /// The mapped file, which is looked for through the thread `tid` the first time.
+    pub fn image(&self, tid: u32, images: &mut Images) -> &Rc<Image> {
+        self.file.image.get_or_init(|| {
+            images.resolve(
+                &self.file.key,
+                &MappedAt {
+                    tid,
+                    range: self.start..self.end,
+                },
+            )
+        })
+    }
+
+    /// The file offset that `address` maps.
+    pub fn offset_of(&self, address: u64) -> u64 {
+        address.wrapping_sub(self.start).wrapping_add(self.offset)
+    }
+}
+
+/// Mappings by their start. A forked child shares them until either process changes them.
+#[derive(Clone, Debug, Default)]
+pub struct AddressSpace(Rc<BTreeMap<u64, Mapping>>);
+
+impl AddressSpace {
+    /// The mapping that holds `address`.
+    pub fn find(&self, address: u64) -> Option<&Mapping> {
+        self.0
+            .range(..=address)
+            .next_back()
+            .map(|(_, mapping)| mapping)
+            .filter(|mapping| address < mapping.end)
+    }
+
+    /// Whether nothing is mapped.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Adds a mapping over whatever was there. Returns whether that replaced other code.
+    pub(super) fn insert(&mut self, mmap: &Mmap<'_>) -> bool {
+        let (start, end) = (mmap.start, mmap.start.saturating_add(mmap.len));
+        if start == end {
+            return false;
+        }
+        let key = FileKey {
+            path: mmap.path.into(),
+            device: mmap.device,
+            inode: mmap.inode,
+            build_id: mmap.build_id.into(),
+        };
+        let new = Mapping {
+            start,
+            end,
+            offset: mmap.offset,
+            file: Rc::new(MappedFile {
+                key,
+                image: OnceCell::new(),
+            }),
+        };
+        let mappings = Rc::make_mut(&mut self.0);
+        let mut replaced = false;
+        while let Some(old) = mappings
+            .range(..end)
+            .next_back()
+            .map(|(_, old)| old.clone())
+            .filter(|old| old.end > start)
+        {
+            let is_file = old.file.key.inode != 0 || !old.file.key.build_id.is_empty();
+            replaced |=
+                old.file.key != new.file.key || is_file && old.offset_of(start) != new.offset;
+            mappings.remove(&old.start);
+            if old.end > end {
+                mappings.insert(
+                    end,
+                    Mapping {
+                        start: end,
+                        offset: old.offset_of(end),
+                        ..old.clone()
+                    },
+                );
+            }
+            if old.start < start {
+                mappings.insert(old.start, Mapping { end: start, ..old });
+            }
+        }
+        if mappings.len() < MAX_MAPPINGS {
+            mappings.insert(start, new);
+        }
+        replaced
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_address_has_its_latest_mapping() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let (mut space, mut model) = (AddressSpace::default(), [None; 80]);
+            for inode in 1..20 {
+                let (start, len, offset) = (random.u64(..60), random.u64(..20), random.u64(..1000));
+                let mmap = Mmap {
+                    pid: None,
+                    time: 0,
+                    start,
+                    len,
+                    offset,
+                    path: b"/a",
+                    device: (0, 0),
+                    inode,
+                    build_id: &[],
+                };
+                let (parent, parent_model) = (space.clone(), model);
+                let covered = (start..start + len).any(|address| model[address as usize].is_some());
+                assert_eq!(space.insert(&mmap), covered);
+                (0..len)
+                    .for_each(|step| model[(start + step) as usize] = Some((inode, offset + step)));
+                for (space, model) in [(&space, model), (&parent, parent_model)] {
+                    let found = (0..80).map(|address| {
+                        space
+                            .find(address)
+                            .map(|map| (map.file.key.inode, map.offset_of(address)))
+                    });
+                    assert!(found.eq(model));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! What was learned from a stretch of records. It refers to nothing outside itself.
+
+use std::ops::AddAssign;
+use std::sync::Arc;
+
+use foldhash::fast::RandomState;
+
+use crate::image::Module;
+use crate::trace::Outcome;
+
+type Set<T> = indexmap::IndexSet<T, RandomState>;
+type Map<K, V> = indexmap::IndexMap<K, V, RandomState>;
+
+/// Aggregated samples and trace. A `u32` field is an index into the set of that name.
+#[derive(Clone, Debug, Default)]
+pub struct Profile {
+    /// The sampled events.
+    pub measures: Set<Measure>,
+    /// The threads.
+    pub owners: Set<Owner>,
+    /// The files of code.
+    pub modules: Set<Module>,
+    /// The functions.
+    pub functions: Set<Function>,
+    /// The sampled places in them.
+    pub frames: Set<Frame>,
+    /// The samples.
+    pub stacks: Map<Stack, Weight>,
+    /// What trace showed, by owner and function.
+    pub traced: Map<(u32, u32), Traced>,
+    /// The nanoseconds that the decoded snapshots cover, by owner.
+    pub traced_ns: Map<u32, u64>,
+    /// Counts of records.
+    pub totals: Totals,
+}
+
+/// A sampled event.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Measure {
+    /// Its name.
+    pub name: Arc<str>,
+    /// Whether its period is in nanoseconds.
+    pub counts_time: bool,
+}
+
+/// The threads of one process that share a name and a cgroup.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Owner {
+    /// The process.
+    pub pid: u32,
+    /// The thread's name.
+    pub comm: Arc<str>,
+    /// Its service or container, or else the name of its process.
+    pub workload: Arc<str>,
+    /// The path of its cgroup.
+    pub cgroup: Option<Arc<str>>,
+}
+
+/// A function.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Function {
+    /// Its name.
+    pub name: Arc<str>,
+    /// Its file.
+    pub module: u32,
+}
+
+/// An instruction on a stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    /// The function that holds it.
+    pub function: u32,
+    /// Its offset in the function's file. In a caller, it is within the call instruction.
+    pub offset: u64,
+}
+
+/// What samples are grouped by.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stack {
+    /// The event.
+    pub measure: u32,
+    /// The thread.
+    pub owner: u32,
+    /// The frames, leaf first. There is at least one.
+    pub frames: Vec<u32>,
+    /// Whether frames are missing at the root.
+    pub truncated: bool,
+}
+
+/// How much a stack was sampled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Weight {
+    /// The number of samples.
+    pub samples: u64,
+    /// The sum of their periods.
+    pub period: u64,
+}
+
+impl AddAssign for Weight {
+    fn add_assign(&mut self, other: Self) {
+        self.samples += other.samples;
+        self.period = self.period.saturating_add(other.period);
+    }
+}
+
+/// What a function did in the decoded trace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traced {
+    /// Calls to it, with tail calls and calls through the PLT.
+    pub calls: u64,
+    /// Its own instructions.
+    pub instructions: u64,
+}
+
+impl AddAssign for Traced {
+    fn add_assign(&mut self, other: Self) {
+        self.calls += other.calls;
+        self.instructions += other.instructions;
+    }
+}
+
+/// Counts of records.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    /// Samples, of all events.
+    pub samples: u64,
+    /// Records that were lost.
+    pub lost: u64,
+    /// The entries of all branch stacks.
+    pub branch_entries: u64,
+    /// Samples that carried trace.
+    pub aux_samples: u64,
+    /// All bytes of trace.
+    pub trace_bytes: u64,
+    /// Bytes of trace that were left out because their thread is not known.
+    pub unowned_trace_bytes: u64,
+    /// What decoding found.
+    pub trace: Outcome,
+}
+
+impl Profile {
+    /// The functions of `stack`, leaf first.
+    pub fn functions_of<'a>(
+        &'a self,
+        stack: &'a Stack,
+    ) -> impl DoubleEndedIterator<Item = u32> + 'a {
+        stack
+            .frames
+            .iter()
+            .map(|&frame| self.frames[frame as usize].function)
+    }
+
+    /// A function and its file.
+    pub fn function(&self, function: u32) -> (&Arc<str>, &Module) {
+        let Function { name, module } = &self.functions[function as usize];
+        (name, &self.modules[*module as usize])
+    }
+
+    /// The samples of each event.
+    pub fn weights(&self) -> Vec<Weight> {
+        let mut weights = vec![Weight::default(); self.measures.len()];
+        self.stacks
+            .iter()
+            .for_each(|(stack, weight)| weights[stack.measure as usize] += *weight);
+        weights
+    }
+
+    /// Drops the samples of all events but one. Outputs need that, since periods of different
+    /// events cannot be added.
+    pub fn keep_measure(&mut self, measure: u32) {
+        self.stacks.retain(|stack, _| stack.measure == measure);
+    }
+
+    /// The event of the samples.
+    pub fn measure(&self) -> Option<&Measure> {
+        self.stacks
+            .first()
+            .map(|(stack, _)| &self.measures[stack.measure as usize])
+    }
+}

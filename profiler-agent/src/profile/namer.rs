@@ -1,0 +1,170 @@
+//! Turns threads and addresses into the indices of a profile.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::{Frame, Function, Measure, Owner, Profile, Stack};
+use crate::image::{Image, Images, Kernel, Module, Source};
+use crate::process::{Cgroups, Process};
+use crate::record::{Address, Sample};
+
+const UNKNOWN: &str = "[unknown]";
+
+/// The image ID under which kernel addresses are cached.
+const KERNEL: u32 = u32::MAX;
+
+/// A profile under construction, with the files that name its code.
+pub struct Namer {
+    pub profile: Profile,
+    pub images: Images,
+    pub kernel: Kernel,
+    cgroups: Cgroups,
+    /// The frame of each image and offset.
+    frames: HashMap<(u32, u64), u32>,
+    /// The function at each image and offset, and whether it starts there.
+    functions: HashMap<(u32, u64), (u32, bool)>,
+}
+
+impl Namer {
+    pub fn new(source: Source) -> Self {
+        Self {
+            profile: Profile::default(),
+            kernel: Kernel::new(&source),
+            images: Images::new(source),
+            cgroups: Cgroups::default(),
+            frames: HashMap::default(),
+            functions: HashMap::default(),
+        }
+    }
+
+    /// Hands over the profile and starts another.
+    pub fn take(&mut self) -> Profile {
+        self.forget_addresses();
+        std::mem::take(&mut self.profile)
+    }
+
+    /// Empties the caches that are keyed by image ID.
+    pub fn forget_addresses(&mut self) {
+        self.frames.clear();
+        self.functions.clear();
+    }
+
+    pub fn owner(
+        &mut self,
+        pid: u32,
+        process: &Process,
+        comm: Option<Arc<str>>,
+        cgroup_id: Option<u64>,
+    ) -> u32 {
+        let cgroup = cgroup_id.and_then(|id| self.cgroups.get(id));
+        let comm = comm
+            .or_else(|| process.name.clone())
+            .filter(|comm| !comm.is_empty())
+            .unwrap_or_else(|| UNKNOWN.into());
+        let workload = cgroup
+            .and_then(|cgroup| cgroup.workload.clone())
+            .or_else(|| process.name.clone());
+        let workload = workload
+            .filter(|workload| !workload.is_empty())
+            .unwrap_or_else(|| comm.clone());
+        let owner = Owner {
+            pid,
+            comm,
+            workload,
+            cgroup: cgroup.map(|cgroup| cgroup.path.clone()),
+        };
+        self.profile.owners.insert_full(owner).0 as u32
+    }
+
+    pub fn stack(&mut self, sample: &Sample<'_>, process: &Process, owner: u32) -> Stack {
+        let mut frames = Vec::with_capacity(sample.kernel_stack.len() + sample.user_stack.len());
+        frames.extend(instructions(sample.kernel_stack).map(|address| self.kernel_frame(address)));
+        let mut truncated = sample.truncated;
+        for (depth, address) in instructions(sample.user_stack).enumerate() {
+            let Some(mapping) = process.space.find(address) else {
+                // The leaf is certain. Any other address outside the code came from a register that
+                // was no frame pointer, and so did those after it.
+                frames.extend((depth == 0).then(|| self.unknown_frame()));
+                truncated = true;
+                break;
+            };
+            let image = mapping.image(sample.task.tid, &mut self.images);
+            frames.push(self.user_frame(image, mapping.offset_of(address)));
+        }
+        if frames.is_empty() {
+            frames.push(self.unknown_frame());
+        }
+        let measure = Measure {
+            name: sample.event.name.clone(),
+            counts_time: sample.event.counts_time,
+        };
+        Stack {
+            measure: self.profile.measures.insert_full(measure).0 as u32,
+            owner,
+            frames,
+            truncated,
+        }
+    }
+
+    /// The function at `offset` of an image, and whether it starts there.
+    pub fn function(&mut self, image: u32, offset: u64) -> Option<(u32, bool)> {
+        if let Some(&known) = self.functions.get(&(image, offset)) {
+            return Some(known);
+        }
+        let image = self.images.get(image)?;
+        let function = image.function(offset);
+        let found = (
+            add_function(&mut self.profile, function.name, &image.module),
+            function.start == Some(offset),
+        );
+        self.functions.insert((image.id, offset), found);
+        Some(found)
+    }
+
+    fn user_frame(&mut self, image: &Image, offset: u64) -> u32 {
+        let add = || {
+            add_frame(
+                &mut self.profile,
+                image.function(offset).name,
+                &image.module,
+                offset,
+            )
+        };
+        *self.frames.entry((image.id, offset)).or_insert_with(add)
+    }
+
+    fn kernel_frame(&mut self, address: u64) -> u32 {
+        *self.frames.entry((KERNEL, address)).or_insert_with(|| {
+            let (name, offset) = self.kernel.function(address);
+            add_frame(&mut self.profile, name, &self.kernel.module, offset)
+        })
+    }
+
+    fn unknown_frame(&mut self) -> u32 {
+        let module = Module {
+            path: UNKNOWN.into(),
+            build_id: "".into(),
+            is_kernel: false,
+        };
+        add_frame(&mut self.profile, UNKNOWN.into(), &module, 0)
+    }
+}
+
+/// A return address may be the first of the next function, so callers are named by the byte before it.
+fn instructions(stack: &[Address]) -> impl Iterator<Item = u64> {
+    stack
+        .iter()
+        .enumerate()
+        .map(|(depth, address)| u64::from_le_bytes(*address).wrapping_sub((depth != 0).into()))
+}
+
+fn add_function(profile: &mut Profile, name: Arc<str>, module: &Module) -> u32 {
+    let module = profile.modules.insert_full(module.clone()).0 as u32;
+    profile.functions.insert_full(Function { name, module }).0 as u32
+}
+
+fn add_frame(profile: &mut Profile, name: Arc<str>, module: &Module, offset: u64) -> u32 {
+    let function = add_function(profile, name, module);
+    profile.frames.insert_full(Frame { function, offset }).0 as u32
+}

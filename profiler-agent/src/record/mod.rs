@@ -1,0 +1,118 @@
+//! The one stream that every later stage reads. A live ring and a perf.data file yield the same
+//! [`Record`]s.
+
+mod clock;
+mod cursor;
+mod event;
+mod maps;
+mod order;
+mod parse;
+mod sample;
+
+pub use clock::TscClock;
+pub use cursor::{Cursor, Malformed};
+pub use event::{AuxQueue, Event, Events, Layout};
+pub use maps::mappings;
+pub use order::Orderer;
+pub use parse::{Header, split};
+pub use sample::{Address, Sample, Snapshot};
+
+/// Something that happened on the profiled machine. Times are nanoseconds of the perf clock, and
+/// zero where the source has none.
+#[derive(Debug)]
+pub enum Record<'a> {
+    /// An overflow of a sampling event.
+    Sample(Sample<'a>),
+    /// Executable memory was mapped.
+    Mmap(Mmap<'a>),
+    /// A thread was renamed, by an exec or by itself.
+    Comm {
+        /// The thread.
+        task: TaskId,
+        /// When.
+        time: u64,
+        /// The new name.
+        name: &'a [u8],
+        /// Whether the process has a new address space.
+        exec: bool,
+    },
+    /// A thread or process was created.
+    Fork {
+        /// The new thread.
+        task: TaskId,
+        /// The thread that created it.
+        parent: TaskId,
+        /// When.
+        time: u64,
+        /// False if the recorder made the record up to describe a task that was already running.
+        is_new: bool,
+    },
+    /// A thread ended.
+    Exit(TaskId),
+    /// A CPU changed tasks.
+    Switch {
+        /// The CPU.
+        cpu: u32,
+        /// When.
+        time: u64,
+        /// The task that has it now, if the record says.
+        to: Option<TaskId>,
+    },
+    /// The kernel had no room for this many records, which may have been of any kind.
+    Lost(u64),
+    /// Records of process life were lost, so what is known of processes may be stale.
+    SidebandLost,
+    /// The next piece of a full trace.
+    Trace(TracePiece<'a>),
+    /// Trace was lost at this position of some AUX buffer.
+    TraceLost(u64),
+    /// The recorder has emptied each of its buffers once more.
+    Round,
+}
+
+/// A thread, by its IDs in the recorder's pid namespace. Both are 0 for a task outside of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct TaskId {
+    /// The process.
+    pub pid: u32,
+    /// The thread.
+    pub tid: u32,
+}
+
+/// An executable mapping.
+#[derive(Clone, Copy, Debug)]
+pub struct Mmap<'a> {
+    /// The process, or `None` for the kernel and its modules.
+    pub pid: Option<u32>,
+    /// When.
+    pub time: u64,
+    /// The first address.
+    pub start: u64,
+    /// The length in bytes.
+    pub len: u64,
+    /// The file offset that `start` maps.
+    pub offset: u64,
+    /// The file's path in the process's mount namespace, or a name such as `[vdso]`.
+    pub path: &'a [u8],
+    /// The major and minor number of the file's device, or zeros.
+    pub device: (u32, u32),
+    /// The file's inode, or 0.
+    pub inode: u64,
+    /// The file's build ID, or nothing.
+    pub build_id: &'a [u8],
+}
+
+/// The payload of an `AUXTRACE` record.
+#[derive(Clone, Copy, Debug)]
+pub struct TracePiece<'a> {
+    /// The buffer that it came from.
+    pub queue: AuxQueue,
+    /// Its position in that buffer's endless stream.
+    pub offset: u64,
+    /// The TSC when it was read, which is later than all of its trace.
+    pub reference_tsc: u64,
+    /// The conversion of its timestamps.
+    pub clock: Option<TscClock>,
+    /// The trace, with up to 7 bytes of padding.
+    pub bytes: &'a [u8],
+}

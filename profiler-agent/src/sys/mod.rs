@@ -1,0 +1,23 @@
+//! The agent's only `unsafe` code: system calls and shared memory that no library wraps, behind
+//! owned handles.
+
+#![allow(unsafe_code, reason = "this is the boundary to the kernel")]
+
+mod handle;
+mod perf_event;
+mod ring;
+mod shared;
+
+pub use handle::open_cgroup;
+pub use perf_event::PerfEvent;
+pub use ring::Ring;
+pub use shared::SharedMemory;
+
+/// Turns the C convention, -1 and `errno`, into a `Result`.
+fn checked(result: libc::c_int) -> std::io::Result<libc::c_int> {
+    if result < 0 {
+        Err(std::io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
+}

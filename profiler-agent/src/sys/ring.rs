@@ -1,0 +1,108 @@
+//! The ring buffer of a perf event (`perf_event_open(2)`, "MMAP layout").
+
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use perf_event_open_sys::bindings::perf_event_mmap_page as Page;
+use rustix::mm::ProtFlags;
+use rustix::param::page_size;
+
+use super::{PerfEvent, SharedMemory};
+
+/// An event with its ring and, for a trace PMU, its AUX area.
+#[derive(Debug)]
+pub struct Ring {
+    // The kernel wants the AUX area unmapped first, and fields drop in this order.
+    aux: Option<SharedMemory>,
+    memory: SharedMemory,
+    data_size: usize,
+    event: PerfEvent,
+}
+
+impl Ring {
+    /// Maps a ring of at least `size` bytes.
+    pub fn map(event: PerfEvent, size: usize) -> io::Result<Self> {
+        let data_size = whole_pages(size);
+        let memory = SharedMemory::map(&event, page_size() + data_size)?;
+        Ok(Self {
+            aux: None,
+            memory,
+            data_size,
+            event,
+        })
+    }
+
+    /// Adds an AUX area of at least `size` bytes. It is read-only, which makes the PMU overwrite
+    /// old trace, as AUX sampling requires.
+    pub fn map_aux(&mut self, size: usize) -> io::Result<()> {
+        let (offset, size) = ((page_size() + self.data_size) as u64, whole_pages(size));
+        self.field(offset_of!(Page, aux_offset))
+            .store(offset, Ordering::Relaxed);
+        self.field(offset_of!(Page, aux_size))
+            .store(size as u64, Ordering::Relaxed);
+        self.aux = Some(SharedMemory::map_at(
+            &self.event,
+            offset,
+            size,
+            ProtFlags::READ,
+        )?);
+        Ok(())
+    }
+
+    /// The event that owns the ring.
+    pub fn event(&self) -> &PerfEvent {
+        &self.event
+    }
+
+    /// Appends the unread records to `into`, and gives their room back to the kernel.
+    pub fn drain(&mut self, into: &mut Vec<u8>) {
+        // Acquire pairs with the kernel's barrier before it publishes the head, and Release with its
+        // check of the tail (`perf_output_put_handle` in kernel/events/ring_buffer.c).
+        let head = self
+            .field(offset_of!(Page, data_head))
+            .load(Ordering::Acquire);
+        let tail = self.field(offset_of!(Page, data_tail));
+        let start = tail.load(Ordering::Relaxed);
+        let len = head.wrapping_sub(start) as usize;
+        let start = start as usize & (self.data_size - 1);
+        let before_wrap = len.min(self.data_size - start);
+        // SAFETY: the kernel does not write between the tail and the head of a writable ring.
+        unsafe {
+            into.extend_from_slice(self.memory.bytes(page_size() + start, before_wrap));
+            into.extend_from_slice(self.memory.bytes(page_size(), len - before_wrap));
+        }
+        tail.store(head, Ordering::Release);
+    }
+
+    /// `time_shift`, `time_mult` and `time_zero`, if the kernel can convert the TSC to perf time.
+    pub fn time_conversion(&self) -> Option<(u16, u32, u64)> {
+        const CAP_USER_TIME_ZERO: u64 = 1 << 4;
+        let read = |offset| self.field(offset).load(Ordering::Acquire);
+        loop {
+            let sequence = read(offset_of!(Page, lock)) as u32;
+            let capabilities = read(offset_of!(Page, __bindgen_anon_1));
+            let scale = read(offset_of!(Page, pmc_width));
+            let zero = read(offset_of!(Page, time_zero));
+            if sequence.is_multiple_of(2) && sequence == read(offset_of!(Page, lock)) as u32 {
+                let known = capabilities & CAP_USER_TIME_ZERO != 0;
+                return known.then_some(((scale >> 16) as u16, (scale >> 32) as u32, zero));
+            }
+        }
+    }
+
+    fn field(&self, offset: usize) -> &AtomicU64 {
+        &self.memory.words()[offset / 8]
+    }
+}
+
+impl AsFd for Ring {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+}
+
+fn whole_pages(size: usize) -> usize {
+    size.max(page_size()).next_power_of_two()
+}
