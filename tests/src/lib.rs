@@ -1,8 +1,10 @@
 //! The rig that the whole-product tests and the benchmarks share.
 
 pub mod bench;
+pub mod folded;
 pub mod generator;
 pub mod guest;
 pub mod host;
 pub mod reference;
 pub mod rig;
+pub mod scrape;

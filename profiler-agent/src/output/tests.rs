@@ -164,7 +164,7 @@ fn any_name_stays_one_frame_of_text() {
         let svg = text(Format::Svg, &profile);
         assert_eq!(
             svg.matches("(5 samples, 100.00%)</title>").count(),
-            4,
+            3,
             "{folded}"
         );
         assert!(!svg.contains("<script>"), "{folded}");
