@@ -81,8 +81,7 @@ pub(super) struct Shape {
 pub(super) struct Block {
     pub image: ImageId,
     pub file_offset: u64,
-    /// The offset in its section. Adding the section's base gives the runtime address.
-    pub start: u32,
+    pub section: u32,
     pub shape: Shape,
     /// Whether the exit's target is outside the section, and so differs between processes.
     pub leaves_section: bool,
@@ -101,11 +100,6 @@ impl Block {
             image: self.image,
             offset: self.file_offset.wrapping_add_signed(distance),
         }
-    }
-
-    /// The runtime address `distance` bytes from the block's start.
-    pub fn address(&self, base: u64, distance: i64) -> u64 {
-        base.wrapping_add_signed(i64::from(self.start) + distance)
     }
 
     /// The distance to the last instruction.

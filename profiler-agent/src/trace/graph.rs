@@ -26,6 +26,16 @@ pub(super) enum Edge {
     Target,
 }
 
+impl Edge {
+    /// The distance from the start of `block` to where the edge leads.
+    pub fn distance(self, block: &Block) -> i64 {
+        match self {
+            Self::Next => block.end(),
+            Self::Target => block.target(),
+        }
+    }
+}
+
 /// The index of a block, or else a reason why the walk must leave its fast loop.
 ///
 /// Every reason is past the end of the graph, so the bounds check is the only test that it needs.
@@ -37,8 +47,10 @@ impl Link {
     pub const ADDRESS: Self = Self(u32::MAX);
     /// The top of the return stack.
     pub const RETURN: Self = Self(u32::MAX - 1);
-    /// A return that the trace says was not taken.
-    pub const IMPOSSIBLE: Self = Self(u32::MAX - 2);
+    /// A return to a place of which only the runtime address is known.
+    pub const RETURN_ADDRESS: Self = Self(u32::MAX - 2);
+    /// A return that the trace says was not taken, or whose call is unknown.
+    pub const IMPOSSIBLE: Self = Self(u32::MAX - 3);
     const UNLINKED: u32 = 1 << 31;
 
     fn unlinked(from: u32, edge: Edge) -> Self {
@@ -120,7 +132,8 @@ pub struct BlockGraph {
     /// The first so many bytes of a block, as a block of their own.
     prefixes: HashMap<(u32, u16), u32>,
     images: HashMap<ImageId, Image>,
-    sections: u32,
+    /// For each section, what turns a file offset into an address where it was last viewed.
+    biases: Vec<u64>,
     used_bytes: usize,
     budget_bytes: usize,
 }
@@ -144,7 +157,7 @@ impl BlockGraph {
             starts: HashMap::default(),
             prefixes: HashMap::default(),
             images: HashMap::default(),
-            sections: 0,
+            biases: Vec::new(),
             used_bytes: 0,
             // This also keeps the indexes of blocks clear of the other values of a link.
             budget_bytes: bytes.min(u32::MAX as usize),
@@ -179,9 +192,20 @@ impl BlockGraph {
         let sections = &mut self.images.entry(at.image).or_default().sections;
         *sections.entry((at.offset, bytes, isa)).or_insert_with(|| {
             self.used_bytes += ENTRY_COST;
-            self.sections += 1;
-            self.sections
+            self.biases.push(0);
+            self.biases.len() as u32 - 1
         })
+    }
+
+    /// Puts a section where `view` has it, for [`Self::address`].
+    pub(super) fn bind(&mut self, view: &View) {
+        self.biases[view.section as usize] = view.base.wrapping_sub(view.at.offset);
+    }
+
+    /// The runtime address `distance` bytes from the start of `block`.
+    #[inline]
+    pub(super) fn address(&self, block: &Block, distance: i64) -> u64 {
+        self.biases[block.section as usize].wrapping_add(block.location_at(distance).offset)
     }
 
     /// Returns the block at `address`, if it was built.
@@ -212,11 +236,11 @@ impl BlockGraph {
         let mut block = Block {
             image: at.image,
             file_offset: at.offset,
-            start,
+            section: view.section,
             shape,
             leaves_section: false,
         };
-        block.leaves_section = !view.holds(block.address(view.base, block.target()));
+        block.leaves_section = !view.holds(address.wrapping_add_signed(block.target()));
         let id = self.push(block);
         self.starts.insert(view.key(address), id);
         Ok(id)

@@ -1,7 +1,7 @@
 //! Where the sections of the block graph lie in one address space.
 
 use super::block::Isa;
-use super::{BlockGraph, CodeMemory, Location, TraceError};
+use super::{BlockGraph, CodeMemory, Location};
 
 /// A longer mapping is cut into several sections, so that an offset in one fits 32 bits.
 const MAX_SECTION_BYTES: u64 = 1 << 30;
@@ -13,10 +13,37 @@ pub(super) struct View {
     pub bytes: u32,
     pub at: Location,
     pub isa: Isa,
-    section: u32,
+    pub section: u32,
 }
 
 impl View {
+    /// Asks `memory` what is at `address`.
+    pub fn at(
+        address: u64,
+        isa: Isa,
+        graph: &mut BlockGraph,
+        memory: &mut impl CodeMemory,
+    ) -> Option<Self> {
+        let mapping = memory.mapping(address)?;
+        if !(mapping.start..mapping.end).contains(&address) {
+            return None;
+        }
+        let skipped = (address - mapping.start) / MAX_SECTION_BYTES * MAX_SECTION_BYTES;
+        let base = mapping.start + skipped;
+        let bytes = (mapping.end - base).min(MAX_SECTION_BYTES) as u32;
+        let at = Location {
+            image: mapping.image,
+            offset: mapping.offset.checked_add(skipped)?,
+        };
+        Some(Self {
+            base,
+            bytes,
+            at,
+            isa,
+            section: graph.section(at, bytes, isa),
+        })
+    }
+
     #[inline]
     pub fn holds(&self, address: u64) -> bool {
         address.wrapping_sub(self.base) < u64::from(self.bytes)
@@ -65,59 +92,26 @@ impl Views {
     }
 
     /// Returns the view that holds `address`.
-    pub fn find(
-        &mut self,
-        address: u64,
-        isa: Isa,
-        graph: &mut BlockGraph,
-        memory: &mut impl CodeMemory,
-    ) -> Result<View, TraceError> {
-        if let Some(view) = self.guess(address) {
-            return Ok(*view);
+    pub fn find(&mut self, address: u64) -> Option<View> {
+        if self.guess(address).is_none() {
+            let index = self.seen.iter().position(|view| view.holds(address))?;
+            self.guesses[slot(address)] = index as u8;
         }
-        let index = match self.seen.iter().position(|view| view.holds(address)) {
-            Some(index) => index,
-            None => {
-                let view = map(address, isa, graph, memory).ok_or(TraceError::MissingCode)?;
-                if self.seen.len() > usize::from(u8::MAX) {
-                    self.seen.clear();
-                }
-                self.seen.push(view);
-                self.seen.len() - 1
-            }
-        };
-        self.guesses[slot(address)] = index as u8;
-        Ok(self.seen[index])
+        self.guess(address).copied()
+    }
+
+    /// Whether `view` can be added. A section can be in only one place at a time.
+    pub fn has_room_for(&self, view: &View) -> bool {
+        let is_other = |seen: &View| seen.section != view.section;
+        self.seen.len() <= usize::from(u8::MAX) && self.seen.iter().all(is_other)
+    }
+
+    pub fn add(&mut self, view: View) {
+        self.seen.push(view);
     }
 }
 
 #[inline]
 fn slot(address: u64) -> usize {
     usize::from((address >> 14) as u8)
-}
-
-fn map(
-    address: u64,
-    isa: Isa,
-    graph: &mut BlockGraph,
-    memory: &mut impl CodeMemory,
-) -> Option<View> {
-    let mapping = memory.mapping(address)?;
-    if !(mapping.start..mapping.end).contains(&address) {
-        return None;
-    }
-    let skipped = (address - mapping.start) / MAX_SECTION_BYTES * MAX_SECTION_BYTES;
-    let base = mapping.start + skipped;
-    let bytes = (mapping.end - base).min(MAX_SECTION_BYTES) as u32;
-    let at = Location {
-        image: mapping.image,
-        offset: mapping.offset.checked_add(skipped)?,
-    };
-    Some(View {
-        base,
-        bytes,
-        at,
-        isa,
-        section: graph.section(at, bytes, isa),
-    })
 }

@@ -9,10 +9,10 @@ mod steps;
 
 use super::block::{Exit, Isa};
 use super::graph::{Edge, Link};
-use super::views::Views;
+use super::views::{View, Views};
 use super::{BlockGraph, CodeMemory, Entry, Outcome, Sink, TraceError};
+use state::Laps;
 pub(super) use state::{Atoms, Flow};
-use state::{Laps, Position};
 
 /// A [`Flow`] at work in one address space. [`Walk::end`] must be called.
 pub(super) struct Walk<'a, M, S> {
@@ -50,15 +50,14 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
 
     /// Puts the program at `address`, without a branch.
     pub fn place(&mut self, address: u64) {
-        self.flow.position = Position::at(address);
+        self.flow.place(address);
     }
 
     /// Sets the instruction set of the code from here on.
     pub fn set_isa(&mut self, isa: Isa) {
         if self.flow.isa != isa {
-            self.flow.detach(self.graph);
+            self.drop_views();
             self.flow.isa = isa;
-            self.views.clear();
         }
     }
 
@@ -94,6 +93,7 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     }
 
     /// Walks as far as the atoms go. Some are left if an indirect branch's target is still to come.
+    #[inline(never)]
     pub fn catch_up(&mut self) -> Result<(), TraceError> {
         self.run::<false>()
     }
@@ -108,7 +108,7 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     }
 
     /// Walks to the next indirect branch or uncompressed return, and takes it to `target`.
-    #[inline]
+    #[inline(always)]
     pub fn branch_to(&mut self, target: u64) -> Result<(), TraceError> {
         let exit = self.branch_out(target)?;
         self.arrive(target, exit);
@@ -116,7 +116,7 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     }
 
     /// [`Self::branch_to`], up to the arrival: the instruction set may be another one there.
-    #[inline]
+    #[inline(always)]
     pub fn branch_out(&mut self, target: u64) -> Result<Exit, TraceError> {
         self.run::<true>()?;
         self.leave(target)
@@ -127,9 +127,9 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
         self.use_up_atoms()?;
         let mut laps = Laps::default();
         loop {
-            let (id, base) = (self.resolve()?, self.flow.position.base);
+            let id = self.resolve()?;
             let block = self.graph.blocks[id as usize];
-            let address = |distance| self.flow.isa.wrap(block.address(base, distance));
+            let address = |distance| self.flow.isa.wrap(self.graph.address(&block, distance));
             let (last, taken) = (address(block.last()), address(block.target()));
             match block.shape.exit {
                 // With address filters, a branch of any kind can leave the traced range.
@@ -179,14 +179,19 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     }
 
     fn address(&self) -> u64 {
-        self.flow.position.address(self.graph, self.flow.isa)
+        self.flow.address(self.graph)
+    }
+
+    #[inline]
+    fn is_at_block(&self) -> bool {
+        (self.flow.link.0 as usize) < self.graph.nodes.len()
     }
 
     /// Walks until the atoms run out or, if `TO_BRANCH`, on to the block that needs an address.
-    #[inline]
+    #[inline(always)]
     fn run<const TO_BRANCH: bool>(&mut self) -> Result<(), TraceError> {
-        self.race::<TO_BRANCH>();
-        if TO_BRANCH && self.flow.position.is_block(self.graph) {
+        self.race::<TO_BRANCH>()?;
+        if self.is_at_block() {
             return Ok(());
         }
         self.run_on::<TO_BRANCH>()
@@ -196,30 +201,17 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     #[inline(never)]
     fn run_on<const TO_BRANCH: bool>(&mut self) -> Result<(), TraceError> {
         let mut laps = Laps::default();
-        loop {
-            if self.flow.position.link == Link::IMPOSSIBLE {
-                self.outcome.branches -= 1;
-                return Err(TraceError::Mismatch);
-            }
-            if !TO_BRANCH && self.flow.atoms.count == 0 {
-                return Ok(());
-            }
-            if let Some(node) = self.graph.nodes.get(self.flow.position.link.0 as usize) {
-                // A return stops the walk with atoms in hand only if its call is unknown.
-                return match node.exit {
-                    Exit::Return if self.flow.atoms.count > 0 => Err(TraceError::Mismatch),
-                    _ => Ok(()),
-                };
-            }
+        while !self.is_at_block() && (TO_BRANCH || self.flow.atoms.count > 0) {
             laps.check(self.address(), self.flow.atoms.count)?;
             self.resolve()?;
-            self.race::<TO_BRANCH>();
+            self.race::<TO_BRANCH>()?;
         }
+        Ok(())
     }
 
-    #[inline]
-    fn race<const TO_BRANCH: bool>(&mut self) {
-        steps::race::<TO_BRANCH, S>(self.flow, self.graph, self.sink, &mut self.outcome);
+    #[inline(always)]
+    fn race<const TO_BRANCH: bool>(&mut self) -> Result<(), TraceError> {
+        steps::race::<TO_BRANCH, S>(self.flow, self.graph, self.sink, &mut self.outcome)
     }
 
     #[inline]
@@ -234,14 +226,13 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
             self.graph.blocks[id as usize],
             self.graph.nodes[id as usize],
         );
-        let base = self.flow.position.base;
         self.count(id);
         if node.exit == Exit::Call {
-            self.flow.returns.push(node.after, base);
+            self.flow.returns.push(node.after);
         }
-        self.flow.position.link = node.next[1];
+        self.flow.link = node.next[1];
         if node.exit != Exit::Fall {
-            self.report(block.address(base, block.last()), self.address());
+            self.report(self.graph.address(&block, block.last()), self.address());
         }
         if block.leaves_section {
             self.arrive(self.address(), node.exit);
@@ -249,12 +240,12 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     }
 
     /// Runs the current block, which must end in a branch that needs an address.
-    #[inline]
+    #[inline(always)]
     fn leave(&mut self, target: u64) -> Result<Exit, TraceError> {
-        let Position { link, base } = self.flow.position;
+        let link = self.flow.link;
         let node = self.graph.nodes[link.0 as usize];
         match node.exit {
-            Exit::IndirectCall => self.flow.returns.push(node.after, base),
+            Exit::IndirectCall => self.flow.returns.push(node.after),
             Exit::IndirectJump | Exit::Far => {}
             // Atoms are sent before the target of a return, never after it.
             Exit::Return if self.flow.atoms.count == 0 => {
@@ -266,21 +257,18 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
         self.outcome.branches += 1;
         if S::WANTS_BRANCHES {
             let block = &self.graph.blocks[link.0 as usize];
-            self.sink.branch(block.address(base, block.last()), target);
+            self.sink
+                .branch(self.graph.address(block, block.last()), target);
         }
         Ok(node.exit)
     }
 
     /// Moves to `address`, where `exit` led. Missing code is an error only once it has to be run.
-    #[inline]
+    #[inline(always)]
     fn arrive(&mut self, address: u64, exit: Exit) {
-        let known = self.views.guess(address).and_then(|view| {
-            let link = Link(self.graph.find(view, address)?);
-            let base = view.base;
-            Some(Position { link, base })
-        });
-        match known {
-            Some(position) => self.flow.position = position,
+        let view = self.views.guess(address);
+        match view.and_then(|view| self.graph.find(view, address)) {
+            Some(id) => self.flow.link = Link(id),
             None if self.look_up(address).is_ok() => {}
             None => return,
         }
@@ -294,25 +282,30 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
             Exit::Jump | Exit::IndirectJump => Entry::Jump,
             _ => return,
         };
-        self.sink.entered(self.flow.position.link.0, by);
+        self.sink.entered(self.flow.link.0, by);
     }
 
     /// Returns the block at the current position, and links the edge that led there.
     fn resolve(&mut self) -> Result<u32, TraceError> {
-        let Position { link, base } = self.flow.position;
-        if self.flow.position.is_block(self.graph) {
+        let link = self.flow.link;
+        if self.is_at_block() {
             return Ok(link.0);
         }
         let edge = link.as_unlinked();
         let source = edge.map(|(from, edge)| (from, edge, self.graph.blocks[from as usize]));
         let flushes = self.outcome.graph_flushes;
         let id = self.look_up(self.address())?;
-        if let Some((from, edge, block)) = source {
-            if edge == Edge::Target && block.leaves_section {
-                self.note_entry(block.shape.exit);
-            } else if self.flow.position.base == base && self.outcome.graph_flushes == flushes {
-                self.graph.link(from, edge, id);
-            }
+        let Some((from, edge, block)) = source else {
+            return Ok(id);
+        };
+        let reached = &self.graph.blocks[id as usize];
+        if edge == Edge::Target && block.leaves_section {
+            self.note_entry(block.shape.exit);
+        } else if self.outcome.graph_flushes == flushes
+            && reached.section == block.section
+            && reached.location() == block.location_at(edge.distance(&block))
+        {
+            self.graph.link(from, edge, id);
         }
         Ok(id)
     }
@@ -322,8 +315,7 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     fn look_up(&mut self, address: u64) -> Result<u32, TraceError> {
         self.place(address);
         self.keep_budget();
-        let isa = self.flow.isa;
-        let view = self.views.find(address, isa, self.graph, self.memory)?;
+        let view = self.view(address)?;
         let id = match self.graph.find(&view, address) {
             Some(id) => id,
             None => {
@@ -332,17 +324,33 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
                 id
             }
         };
-        self.flow.position = Position {
-            link: Link(id),
-            base: view.base,
-        };
+        self.flow.link = Link(id);
         Ok(id)
+    }
+
+    fn view(&mut self, address: u64) -> Result<View, TraceError> {
+        if let Some(view) = self.views.find(address) {
+            return Ok(view);
+        }
+        let view = View::at(address, self.flow.isa, self.graph, self.memory);
+        let view = view.ok_or(TraceError::MissingCode)?;
+        if !self.views.has_room_for(&view) {
+            self.drop_views();
+        }
+        self.graph.bind(&view);
+        self.views.add(view);
+        Ok(view)
+    }
+
+    /// A link has an address only as long as its section's view is kept.
+    fn drop_views(&mut self) {
+        self.flow.detach(self.graph);
+        self.views.clear();
     }
 
     fn keep_budget(&mut self) {
         if self.graph.is_over_budget() {
-            self.flow.detach(self.graph);
-            self.views.clear();
+            self.drop_views();
             self.graph.flush();
             self.sink.follow(self.graph);
             self.outcome.graph_flushes += 1;

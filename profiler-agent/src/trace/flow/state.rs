@@ -1,46 +1,8 @@
 //! What the flow engine remembers about the traced program.
 
 use crate::trace::block::Isa;
-use crate::trace::graph::{Edge, Link};
+use crate::trace::graph::Link;
 use crate::trace::{BlockGraph, TraceError};
-
-/// A place in a running program.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Position {
-    pub link: Link,
-    /// The runtime address of the link's section or, with [`Link::ADDRESS`], of the place itself.
-    pub base: u64,
-}
-
-impl Position {
-    pub fn at(address: u64) -> Self {
-        Self {
-            link: Link::ADDRESS,
-            base: address,
-        }
-    }
-
-    #[inline]
-    pub fn is_block(self, graph: &BlockGraph) -> bool {
-        (self.link.0 as usize) < graph.nodes.len()
-    }
-
-    #[inline]
-    pub fn address(self, graph: &BlockGraph, isa: Isa) -> u64 {
-        if let Some(block) = graph.blocks.get(self.link.0 as usize) {
-            return block.address(self.base, 0);
-        }
-        let Some((from, edge)) = self.link.as_unlinked() else {
-            return self.base;
-        };
-        let block = &graph.blocks[from as usize];
-        let distance = match edge {
-            Edge::Next => block.end(),
-            Edge::Target => block.target(),
-        };
-        isa.wrap(block.address(self.base, distance))
-    }
-}
 
 /// Up to 64 outcomes of branches, 1 for taken. The oldest is the top bit, and unused bits are 0.
 #[derive(Clone, Copy, Debug, Default)]
@@ -73,8 +35,11 @@ impl Atoms {
 
 /// The calls that are open. Processors compress returns from the innermost 64 at most.
 pub(super) struct Returns {
-    /// Where each call returns to, at its depth modulo the length.
-    pub ring: [Position; Self::KEPT],
+    /// Where each call returns to, at its depth modulo the length. The floor has
+    /// [`Link::IMPOSSIBLE`], which spares the fast loop a test.
+    pub links: [Link; Self::SLOTS],
+    /// The address for each link that is [`Link::RETURN_ADDRESS`].
+    addresses: [u64; Self::SLOTS],
     /// Calls made in this window and not returned from.
     pub depth: i64,
     /// The depth at and below which a return cannot be compressed.
@@ -82,17 +47,17 @@ pub(super) struct Returns {
 }
 
 impl Returns {
-    const KEPT: usize = 256;
+    const SLOTS: usize = 256;
 
     #[inline]
     pub fn slot(depth: i64) -> usize {
-        depth as usize % Self::KEPT
+        depth as usize % Self::SLOTS
     }
 
     #[inline]
-    pub fn push(&mut self, link: Link, base: u64) {
+    pub fn push(&mut self, link: Link) {
         self.depth += 1;
-        self.ring[Self::slot(self.depth)] = Position { link, base };
+        self.links[Self::slot(self.depth)] = link;
     }
 
     /// Closes the innermost call, and returns whether there was one.
@@ -100,18 +65,24 @@ impl Returns {
     pub fn pop(&mut self) -> bool {
         let open = self.depth > 0;
         self.depth -= i64::from(open);
-        self.floor = self.floor.min(self.depth);
+        if self.depth < self.floor {
+            self.forget();
+        }
         open
     }
 
     pub fn forget(&mut self) {
         self.floor = self.depth;
+        self.links[Self::slot(self.floor)] = Link::IMPOSSIBLE;
     }
 }
 
 /// The state of one traced processor or thread. Between walks it holds only runtime addresses.
 pub(in crate::trace) struct Flow {
-    pub(super) position: Position,
+    /// The next block to run.
+    pub(super) link: Link,
+    /// Its address, if the link is [`Link::ADDRESS`].
+    address: u64,
     pub(super) atoms: Atoms,
     pub(super) returns: Returns,
     pub(super) isa: Isa,
@@ -120,10 +91,12 @@ pub(in crate::trace) struct Flow {
 impl Default for Flow {
     fn default() -> Self {
         Self {
-            position: Position::at(0),
+            link: Link::ADDRESS,
+            address: 0,
             atoms: Atoms::default(),
             returns: Returns {
-                ring: [Position::at(0); Returns::KEPT],
+                links: [Link::IMPOSSIBLE; Returns::SLOTS],
+                addresses: [0; Returns::SLOTS],
                 depth: 0,
                 floor: 0,
             },
@@ -135,21 +108,53 @@ impl Default for Flow {
 impl Flow {
     /// Ends the window, and returns how many calls were open.
     pub fn abandon(&mut self) -> u64 {
-        self.position = Position::at(0);
+        self.place(0);
         self.atoms = Atoms::default();
-        self.returns.floor = 0;
-        std::mem::take(&mut self.returns.depth) as u64
+        let open = std::mem::take(&mut self.returns.depth);
+        self.returns.forget();
+        open as u64
+    }
+
+    pub(super) fn place(&mut self, address: u64) {
+        (self.link, self.address) = (Link::ADDRESS, address);
+    }
+
+    /// The runtime address of `link`, which was followed to `depth`.
+    #[inline]
+    pub(super) fn address_of(&self, link: Link, depth: i64, graph: &BlockGraph) -> u64 {
+        if let Some(block) = graph.blocks.get(link.0 as usize) {
+            return graph.address(block, 0);
+        }
+        match link.as_unlinked() {
+            Some((from, edge)) => {
+                let block = &graph.blocks[from as usize];
+                self.isa.wrap(graph.address(block, edge.distance(block)))
+            }
+            None if link == Link::RETURN_ADDRESS => {
+                self.returns.addresses[Returns::slot(depth + 1)]
+            }
+            None => self.address,
+        }
+    }
+
+    /// The address of the next instruction.
+    pub(super) fn address(&self, graph: &BlockGraph) -> u64 {
+        self.address_of(self.link, self.returns.depth, graph)
     }
 
     /// Replaces every link by its address.
     pub(super) fn detach(&mut self, graph: &BlockGraph) {
-        let detach = |position: &mut Position| {
-            *position = Position::at(position.address(graph, self.isa));
-        };
-        detach(&mut self.position);
-        let Returns { ring, depth, floor } = &mut self.returns;
-        for depth in (*floor + 1..=*depth).rev().take(Returns::KEPT) {
-            detach(&mut ring[Returns::slot(depth)]);
+        self.place(self.address(graph));
+        let Returns { depth, floor, .. } = self.returns;
+        let floor = floor.max(depth - (Returns::SLOTS as i64 - 1));
+        self.returns.links[Returns::slot(floor)] = Link::IMPOSSIBLE;
+        for depth in floor..depth {
+            let slot = Returns::slot(depth + 1);
+            if self.returns.links[slot] != Link::IMPOSSIBLE {
+                self.returns.addresses[slot] =
+                    self.address_of(self.returns.links[slot], depth, graph);
+                self.returns.links[slot] = Link::RETURN_ADDRESS;
+            }
         }
     }
 }

@@ -166,8 +166,8 @@ impl<M: CodeMemory, S: Sink> Decoder<'_, M, S> {
 }
 
 impl<M: CodeMemory, S: Sink> Consumer for Decoder<'_, M, S> {
-    /// Takes short TNTs and TIPs, which are nearly all of a trace, without making packets of them.
-    #[inline]
+    /// Takes the few kinds of packet that are nearly all of a trace, without parsing them in full.
+    #[inline(never)]
     fn skim(&mut self, bytes: &[u8], at: &mut usize) -> Result<(), TraceError> {
         let status = &mut *self.status;
         let is_plain = status.phase == Phase::On
@@ -190,6 +190,10 @@ impl<M: CodeMemory, S: Sink> Consumer for Decoder<'_, M, S> {
                 status.last_ip = ip.expand(status.last_ip);
                 self.walk.branch_to(status.last_ip)?;
                 *at += 1 + length;
+            } else if header == 0 || header & 7 == 3 {
+                *at += 1; // PAD, or CYC
+            } else if header == 0x59 || header & 7 == 7 && payload[0] & 1 == 0 {
+                *at += 2; // MTC, or CYC
             } else {
                 break;
             }

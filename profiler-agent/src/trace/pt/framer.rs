@@ -112,7 +112,11 @@ impl Framer {
     ) -> Result<(), TraceError> {
         loop {
             if !self.parser.is_in_block() {
+                let before = *at;
                 consumer.skim(bytes, at)?;
+                if *at > before {
+                    self.trailing_pads = 0;
+                }
             }
             match self.parser.parse(&bytes[*at..]) {
                 Ok((packet, length)) => {
