@@ -62,11 +62,11 @@ impl Tally {
 
     /// Free of branches: whether a block is new to a sample is too hard to predict.
     #[inline]
-    fn add(&mut self, index: u32) {
+    fn add(&mut self, index: u32, times: u64) {
         let count = &mut self.counts[index as usize];
         self.touched[self.touched_len] = index;
         self.touched_len += usize::from(*count == 0);
-        *count += 1;
+        *count += times;
     }
 
     fn drain(&mut self) -> impl Iterator<Item = (usize, u64)> {
@@ -160,12 +160,12 @@ impl Sink for BlockCounts {
     }
 
     #[inline]
-    fn ran(&mut self, block: u32) {
-        self.runs.add(block);
+    fn ran(&mut self, block: u32, times: u64) {
+        self.runs.add(block, times);
     }
 
     #[inline]
     fn entered(&mut self, block: u32, by: Entry) {
-        self.entries.add(block * 2 + by as u32);
+        self.entries.add(block * 2 + by as u32, 1);
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 
 use super::block::{Block, Exit, Isa, Shape};
+use super::strides::Strides;
 use super::views::View;
 use super::{CodeMemory, ImageId, Location, TraceError};
 
@@ -58,8 +59,12 @@ impl Link {
     }
 
     /// The block and the edge, if this is an edge that has not been followed yet.
+    #[inline]
     pub fn as_unlinked(self) -> Option<(u32, Edge)> {
-        let edge = [Edge::Next, Edge::Target][self.0 as usize & 1];
+        let edge = match self.0 & 1 {
+            0 => Edge::Next,
+            _ => Edge::Target,
+        };
         let from = (self.0 & !Self::UNLINKED) >> 1;
         (Self::UNLINKED..Self::IMPOSSIBLE.0)
             .contains(&self.0)
@@ -126,6 +131,7 @@ struct Image {
 pub struct BlockGraph {
     pub(super) nodes: Vec<Node>,
     pub(super) blocks: Vec<Block>,
+    pub(super) strides: Strides,
     pub(super) generation: Generation,
     /// Blocks by section and start.
     starts: HashMap<u64, u32>,
@@ -153,6 +159,7 @@ impl BlockGraph {
         Self {
             nodes: Vec::new(),
             blocks: Vec::new(),
+            strides: Strides::new(),
             generation: Generation::default(),
             starts: HashMap::default(),
             prefixes: HashMap::default(),

@@ -12,6 +12,7 @@ mod memory;
 mod outcome;
 pub mod pt;
 mod sink;
+mod strides;
 mod views;
 mod x86;
 

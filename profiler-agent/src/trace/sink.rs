@@ -22,8 +22,8 @@ pub trait Sink {
     /// The graph may have grown or been flushed. This comes before any block of it is named.
     fn follow(&mut self, _graph: &BlockGraph) {}
 
-    /// A block ran to its end.
-    fn ran(&mut self, _block: u32) {}
+    /// A block ran to its end, so many times. Without branches, blocks come in no order.
+    fn ran(&mut self, _block: u32, _times: u64) {}
 
     /// An indirect branch, or a direct one from another mapping, led to a block.
     fn entered(&mut self, _block: u32, _by: Entry) {}

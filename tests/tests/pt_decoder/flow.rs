@@ -167,7 +167,7 @@ fn a_psb_ends_return_compression_but_not_the_call() -> Result<()> {
     as_perf(packets, "1004>1100 1101>1009", &[])?;
     let cut_calls = |packets| {
         let mut decoding = Decoding::of(program(), &assemble(packets));
-        [decoding.total.cut_calls, decoding.queue.gap().cut_calls]
+        [decoding.total.cut_calls, decoding.gap().cut_calls]
     };
     assert_eq!(cut_calls(packets), [0, 0]);
     assert_eq!(cut_calls("sync 1100, tip 1009, tip 1700, tnt NN"), [1, 2]);
@@ -240,7 +240,7 @@ fn an_endless_loop_is_left() -> Result<()> {
 #[test]
 fn blocks_serve_wherever_their_image_is_mapped() {
     let mut decoding = Decoding::of(program(), &assemble("sync 1000, tnt NT"));
-    decoding.queue.gap();
+    decoding.gap();
     decoding.memory.mappings = vec![Code::mapped_at(0x9000)];
     decoding.memory.bytes.clear();
     decoding.stream(&assemble("sync 9000, tnt NT"));

@@ -194,11 +194,11 @@ fn damage_costs_no_more_than_the_way_to_the_next_psb() -> Result<()> {
                 damaged.splice(at..damaged.len().min(at + random.usize(..4)), noise);
             }
             damaged.extend(&trace.bytes[next.offset..end.offset]);
-            decoding.queue.gap();
+            decoding.gap();
             let before = decoding.branches.len();
             decoding.stream(&trace.bytes[next.offset..end.offset]);
             let intact = decoding.branches[before..].to_vec();
-            decoding.queue.gap();
+            decoding.gap();
             let before = decoding.branches.len();
             decoding.stream(&damaged);
             ensure!(
@@ -230,7 +230,8 @@ fn random_packets_over_random_code_never_panic_or_spin() {
             let address = random.u64(0xff0..0x3010);
             trace.extend(assemble(&match random.u8(..16) {
                 0..3 => format!("sync {address:x} {:x}", trace.len() / 200),
-                3..8 => format!("raw {:x}", random.u8(2..) & !1),
+                3 => format!("raw{}", format!(" {:x}", random.u8(0x80..) & !1).repeat(12)),
+                4..8 => format!("raw {:x}", random.u8(2..) & !1),
                 8..10 => format!("tip {address:04x}"),
                 10 => format!("fup {address:04x}"),
                 11 => format!("pgd, pge {address:04x}"),

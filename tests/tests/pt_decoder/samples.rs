@@ -86,7 +86,7 @@ fn trace_from_before_the_switch_in_is_dropped() {
     let mut decoding = Decoding::new(program());
     assert_eq!(decoding.sample(&whole, Some(0x301)).decoded_bytes, 0);
     let untimed = stretches([""; 3]).concat();
-    decoding.queue.gap();
+    decoding.gap();
     assert_eq!(decoding.sample(&untimed, Some(0)).decoded_bytes, 0);
 }
 

@@ -9,6 +9,7 @@ mod steps;
 
 use super::block::{Exit, Isa};
 use super::graph::{Edge, Link};
+use super::strides::STRIDE_ATOMS;
 use super::views::{View, Views};
 use super::{BlockGraph, CodeMemory, Entry, Outcome, Sink, TraceError};
 use state::Laps;
@@ -43,7 +44,8 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     }
 
     /// Leaves the flow independent of the graph and the address space, which may both change.
-    pub fn end(self) -> Outcome {
+    pub fn end(mut self) -> Outcome {
+        self.settle_strides();
         self.flow.detach(self.graph);
         self.outcome
     }
@@ -83,13 +85,20 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     #[inline]
     pub fn push(&mut self, atoms: Atoms) -> Result<(), TraceError> {
         if !self.flow.atoms.has_room_for(atoms) {
-            self.catch_up()?;
-            if !self.flow.atoms.has_room_for(atoms) {
-                return Err(TraceError::Mismatch);
-            }
+            self.make_room_for(atoms)?;
         }
         self.flow.atoms.append(atoms);
         Ok(())
+    }
+
+    #[inline(never)]
+    fn make_room_for(&mut self, atoms: Atoms) -> Result<(), TraceError> {
+        self.stride()?;
+        if !self.flow.atoms.has_room_for(atoms) {
+            self.catch_up()?;
+        }
+        let has_room = self.flow.atoms.has_room_for(atoms);
+        has_room.then_some(()).ok_or(TraceError::Mismatch)
     }
 
     /// Walks as far as the atoms go. Some are left if an indirect branch's target is still to come.
@@ -190,6 +199,7 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     /// Walks until the atoms run out or, if `TO_BRANCH`, on to the block that needs an address.
     #[inline(always)]
     fn run<const TO_BRANCH: bool>(&mut self) -> Result<(), TraceError> {
+        self.stride()?;
         self.race::<TO_BRANCH>()?;
         if self.is_at_block() {
             return Ok(());
@@ -202,8 +212,9 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     fn run_on<const TO_BRANCH: bool>(&mut self) -> Result<(), TraceError> {
         let mut laps = Laps::default();
         while !self.is_at_block() && (TO_BRANCH || self.flow.atoms.count > 0) {
-            laps.check(self.address(), self.flow.atoms.count)?;
-            self.resolve()?;
+            let id = self.resolve()?;
+            let block = &self.graph.blocks[id as usize];
+            laps.check(self.graph.address(block, 0), self.flow.atoms.count)?;
             self.race::<TO_BRANCH>()?;
         }
         Ok(())
@@ -214,9 +225,23 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
         steps::race::<TO_BRANCH, S>(self.flow, self.graph, self.sink, &mut self.outcome)
     }
 
+    #[inline(always)]
+    fn stride(&mut self) -> Result<(), TraceError> {
+        // Short runs of atoms come from branchy code, whose many paths would only churn the cache.
+        if S::WANTS_BRANCHES || self.flow.atoms.count < 4 * STRIDE_ATOMS {
+            return Ok(());
+        }
+        steps::stride(self.flow, self.graph, self.sink, &mut self.outcome)
+    }
+
+    fn settle_strides(&mut self) {
+        let ran = |block, times| self.sink.ran(block, times);
+        self.graph.strides.settle(&self.graph.nodes, ran);
+    }
+
     #[inline]
     fn count(&mut self, id: u32) {
-        self.sink.ran(id);
+        self.sink.ran(id, 1);
         self.outcome.instructions += u64::from(self.graph.nodes[id as usize].instructions);
     }
 
@@ -351,6 +376,7 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     fn keep_budget(&mut self) {
         if self.graph.is_over_budget() {
             self.drop_views();
+            self.settle_strides();
             self.graph.flush();
             self.sink.follow(self.graph);
             self.outcome.graph_flushes += 1;

@@ -1,5 +1,7 @@
 //! What the flow engine remembers about the traced program.
 
+use std::hint::select_unpredictable;
+
 use crate::trace::block::Isa;
 use crate::trace::graph::Link;
 use crate::trace::{BlockGraph, TraceError};
@@ -37,7 +39,7 @@ impl Atoms {
 pub(super) struct Returns {
     /// Where each call returns to, at its depth modulo the length. The floor has
     /// [`Link::IMPOSSIBLE`], which spares the fast loop a test.
-    pub links: [Link; Self::SLOTS],
+    links: [Link; Self::SLOTS],
     /// The address for each link that is [`Link::RETURN_ADDRESS`].
     addresses: [u64; Self::SLOTS],
     /// Calls made in this window and not returned from.
@@ -50,7 +52,7 @@ impl Returns {
     const SLOTS: usize = 256;
 
     #[inline]
-    pub fn slot(depth: i64) -> usize {
+    fn slot(depth: i64) -> usize {
         depth as usize % Self::SLOTS
     }
 
@@ -58,6 +60,15 @@ impl Returns {
     pub fn push(&mut self, link: Link) {
         self.depth += 1;
         self.links[Self::slot(self.depth)] = link;
+    }
+
+    /// Returns where `next` leads from `depth`, and readies a return to `after`, without a branch.
+    #[inline(always)]
+    pub fn follow(&mut self, next: Link, after: Link, depth: i64) -> Link {
+        let caller = self.links[Self::slot(depth)];
+        // The slot above the top is free, so this has no effect unless the depth then grows.
+        self.links[Self::slot(depth + 1)] = after;
+        select_unpredictable(next == Link::RETURN, caller, next)
     }
 
     /// Closes the innermost call, and returns whether there was one.

@@ -1,9 +1,8 @@
-//! The loop in which a decoder spends most of its time.
+//! The loops in which a decoder spends most of its time.
 
-use std::hint::select_unpredictable;
-
-use super::state::{Atoms, Flow, Returns};
+use super::state::{Atoms, Flow};
 use crate::trace::graph::Link;
+use crate::trace::strides::STRIDE_ATOMS;
 use crate::trace::{BlockGraph, Outcome, Sink, TraceError};
 
 /// Follows links while the atoms last or, if `TO_BRANCH`, until a block needs more than is left.
@@ -32,13 +31,10 @@ pub(super) fn race<const TO_BRANCH: bool, S: Sink>(
         count -= u32::from(node.atoms);
         instructions += u64::from(node.instructions);
         branches += u32::from(node.exit.branches(atom));
-        sink.ran(link.0);
+        sink.ran(link.0, 1);
 
         let (from, next) = (link, node.next[usize::from(atom)]);
-        let caller = flow.returns.links[Returns::slot(depth)];
-        link = select_unpredictable(next == Link::RETURN, caller, next);
-        // The slot above the top is free, so this does no harm unless the exit is a call.
-        flow.returns.links[Returns::slot(depth + 1)] = node.after;
+        link = flow.returns.follow(next, node.after, depth);
         depth += i64::from(node.depth);
 
         if S::WANTS_BRANCHES && node.exit.branches(atom) && link != Link::IMPOSSIBLE {
@@ -49,14 +45,52 @@ pub(super) fn race<const TO_BRANCH: bool, S: Sink>(
     }
     outcome.instructions += instructions;
     outcome.branches += u64::from(branches);
+    stop(flow, link, Atoms { bits, count }, depth, outcome)
+}
+
+/// Takes whole strides while it can. This leaves some atoms, and reports no branches.
+#[inline(never)]
+pub(super) fn stride(
+    flow: &mut Flow,
+    graph: &mut BlockGraph,
+    sink: &mut impl Sink,
+    outcome: &mut Outcome,
+) -> Result<(), TraceError> {
+    let Atoms {
+        mut bits,
+        mut count,
+    } = flow.atoms;
+    let (mut link, mut depth) = (flow.link, flow.returns.depth);
+    let mut ran = |block, times| sink.ran(block, times);
+    while count >= STRIDE_ATOMS
+        && let Some(stride) = graph.strides.take(link, bits, &graph.nodes, &mut ran)
+    {
+        bits <<= stride.atoms;
+        count -= u32::from(stride.atoms);
+        outcome.instructions += u64::from(stride.instructions);
+        outcome.branches += u64::from(stride.branches);
+        let after = graph.nodes[stride.last as usize].after;
+        link = flow.returns.follow(stride.next, after, depth);
+        depth += i64::from(stride.depth);
+    }
+    stop(flow, link, Atoms { bits, count }, depth, outcome)
+}
+
+/// Stores where a loop stopped, unless it went through a return that cannot have been compressed.
+#[inline(always)]
+fn stop(
+    flow: &mut Flow,
+    link: Link,
+    atoms: Atoms,
+    depth: i64,
+    outcome: &mut Outcome,
+) -> Result<(), TraceError> {
     // Hundreds of nested calls overwrite the mark at the floor, so the depth is checked too.
     if link == Link::IMPOSSIBLE || depth < flow.returns.floor {
         outcome.branches -= u64::from(link == Link::IMPOSSIBLE);
         flow.returns.depth = depth.max(flow.returns.floor);
         return Err(TraceError::Mismatch);
     }
-    flow.link = link;
-    flow.atoms = Atoms { bits, count };
-    flow.returns.depth = depth;
+    (flow.link, flow.atoms, flow.returns.depth) = (link, atoms, depth);
     Ok(())
 }

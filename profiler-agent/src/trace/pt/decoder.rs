@@ -165,6 +165,16 @@ impl<M: CodeMemory, S: Sink> Decoder<'_, M, S> {
     }
 }
 
+/// The atoms of `bytes`, if each is a short TNT with all its six, as in any loop.
+#[inline]
+fn four_full_tnts(bytes: [u8; 4]) -> Option<Atoms> {
+    let word = u32::from_be_bytes(bytes);
+    (word & 0x8181_8181 == 0x8080_8080).then(|| {
+        let pairs = (word & 0x7e00_7e00) >> 3 | (word & 0x007e_007e) >> 1;
+        Atoms::new(u64::from(pairs >> 16 << 12 | pairs & 0xfff), 24)
+    })
+}
+
 impl<M: CodeMemory, S: Sink> Consumer for Decoder<'_, M, S> {
     /// Takes the few kinds of packet that are nearly all of a trace, without parsing them in full.
     #[inline(never)]
@@ -180,6 +190,11 @@ impl<M: CodeMemory, S: Sink> Consumer for Decoder<'_, M, S> {
         // The framer must see the last packets itself, to know whether they are padding.
         while let Some(&[header, ref payload @ .., _]) = bytes[*at..].first_chunk::<10>() {
             if header & 1 == 0 && header > 2 {
+                if let Some(atoms) = four_full_tnts([header, payload[0], payload[1], payload[2]]) {
+                    self.walk.push(atoms)?;
+                    *at += 4;
+                    continue;
+                }
                 let count = header.ilog2() - 1;
                 self.walk.push(Atoms::new(u64::from(header >> 1), count))?;
                 *at += 1;
