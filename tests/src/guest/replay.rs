@@ -1,16 +1,11 @@
 //! The guests' workloads, and the traces of them that the test PMU replays.
 
-use std::fs::{self, File};
-use std::path::PathBuf;
-use std::process::Command;
-
 use anyhow::{Context, Result, bail, ensure};
-use sha2::{Digest, Sha256};
 
 use super::Root;
 use crate::generator::Log;
 use crate::generator::pt::{Cpu, Options, Thread, Until};
-use crate::rig::{cache, output, workspace};
+use crate::host::workload;
 
 /// The modes of `traced.c`. In a guest each is a link to it, and so also the task's comm.
 const MODES: [&str; 2] = ["alpha", "beta"];
@@ -27,7 +22,9 @@ const PSBEND: [u8; 2] = [0x02, 0x23];
 
 /// Adds the program, and each mode's trace, to `root`.
 pub(super) fn install(root: &Root) -> Result<()> {
-    let program = build()?;
+    // Static and not position-independent, so that a guest runs it at the logged addresses.
+    let flags = ["-O1", "-fno-omit-frame-pointer", "-static", "-no-pie"];
+    let program = workload("traced", &flags)?;
     let path = program.to_str().context("the cache's path is not UTF-8")?;
     // At the host's path, so that what a guest records can be decoded on the host.
     root.copy(&program, path)?;
@@ -37,22 +34,6 @@ pub(super) fn install(root: &Root) -> Result<()> {
         root.write(&format!("/traces/{mode}"), segments(&log)?)?;
     }
     Ok(())
-}
-
-/// Compiles `traced.c`, static and not position-independent: a guest runs it at the logged addresses.
-fn build() -> Result<PathBuf> {
-    let source = workspace().join("tests/workloads/traced.c");
-    let flags = ["-O1", "-fno-omit-frame-pointer", "-static", "-no-pie"];
-    let key = Sha256::digest(fs::read_to_string(&source)? + &flags.concat());
-    let folder = cache(&format!("traced/{key:.16x}"))?;
-    let lock = File::create(folder.join("lock"))?;
-    lock.lock()?;
-    let program = folder.join("traced");
-    if !program.exists() {
-        let mut gcc = Command::new("gcc");
-        output(gcc.args(flags).arg(source).arg("-o").arg(&program))?;
-    }
-    Ok(program)
 }
 
 /// Cuts `log` into the test PMU's segments.

@@ -1,12 +1,16 @@
 //! The agent in guests, where it has a trace PMU and may profile the whole machine.
 
 mod perf;
+mod scope;
+mod sharing;
+mod trace;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tests::guest::{Guest, KERNELS, Outcome, require_guest};
-use tests::rig::require_programs;
+use tests::rig::{agent, require_programs};
+use tests::scrape::Scrape;
 
 /// Many times what a script takes on an idle host.
 const TIMEOUT: Duration = Duration::from_secs(240);
@@ -19,6 +23,7 @@ fn on_every_kernel(script: &str, check: impl Fn(&Outcome) -> Result<()>) -> Resu
         }
         let run = || {
             let guest = Guest::new(kernel)?;
+            guest.root().program(agent())?;
             guest.root().program("perf")?;
             let outcome = guest.run(&[include_str!("prelude.sh"), script].concat(), TIMEOUT)?;
             let warnings = outcome.kernel_warnings()?.join("\n");
@@ -29,4 +34,9 @@ fn on_every_kernel(script: &str, check: impl Fn(&Outcome) -> Result<()>) -> Resu
         run().with_context(|| format!("on Linux {}", kernel.series))?;
     }
     Ok(())
+}
+
+/// What a script's `scrape NAME` saved last.
+fn scraped(outcome: &Outcome, name: &str) -> Result<Scrape> {
+    outcome.text(&format!("{name}.prom")).map(Scrape)
 }
