@@ -86,6 +86,12 @@ pub fn is_alive(tid: u32) -> bool {
     flags.is_some_and(|flags| flags & PF_EXITING == 0)
 }
 
+/// Whether the thread's ID is that of its process.
+pub fn is_main_thread(tid: u32) -> bool {
+    let status = fs::read(format!("/proc/{tid}/status")).unwrap_or_default();
+    memchr::memmem::find(&status, format!("\nTgid:\t{tid}\n").as_bytes()).is_some()
+}
+
 /// Whether the agent sees the IDs that eBPF sees.
 pub fn in_initial_namespace() -> bool {
     const PROC_PID_INIT_INO: u64 = 0xefff_fffc;

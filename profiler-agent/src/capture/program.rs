@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use aya::maps::{CgroupArray, HashMap, Map, MapData};
 use aya::programs::raw_trace_point::RawTracePointLink;
-use aya::programs::{PerfEvent as PerfEventProgram, RawTracePoint};
+use aya::programs::{PerfEvent as PerfEventProgram, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use profiler_ebpf::cpu::{CpuState, Word};
@@ -74,17 +74,13 @@ impl Program {
             .map_max_entries("TASKS", if scope.needs_lineage() { MAX_TASKS } else { 1 })
             .load(object)
             .context("loading the eBPF object")?;
-        sampler(&mut ebpf)?
-            .load()
-            .context("loading the eBPF sampler")?;
+        sampler(&mut ebpf)?.load().map_err(refusal("on_sample"))?;
         tracepoint(&mut ebpf, "on_switch")?
             .load()
-            .context("loading the eBPF program on_switch")?;
+            .map_err(refusal("on_switch"))?;
         if scope.needs_lineage() {
             for (name, _) in LINEAGE_PROGRAMS {
-                tracepoint(&mut ebpf, name)?
-                    .load()
-                    .with_context(|| format!("loading the eBPF program {name}"))?;
+                tracepoint(&mut ebpf, name)?.load().map_err(refusal(name))?;
             }
         }
 
@@ -244,6 +240,31 @@ impl Program {
     fn write_filter(&self) {
         self.filter_memory
             .store(0, bytemuck::cast_slice(&[self.filter]));
+    }
+}
+
+/// A verifier's log has thousands of lines, with kernel addresses. Its verdict is near the end.
+fn refusal(name: &str) -> impl Fn(ProgramError) -> anyhow::Error {
+    move |error| {
+        let cause = match error {
+            ProgramError::LoadError {
+                io_error,
+                verifier_log,
+            } => {
+                let log = verifier_log.to_string();
+                log::debug!("{log}");
+                let is_statistic = |line: &str| {
+                    ["processed ", "verification time", "stack depth"]
+                        .iter()
+                        .any(|start| line.starts_with(start))
+                };
+                log.lines()
+                    .rfind(|line| !is_statistic(line))
+                    .map_or(anyhow!(io_error), |verdict| anyhow!("{verdict}"))
+            }
+            error => error.into(),
+        };
+        cause.context(format!("this kernel refused the eBPF program {name}"))
     }
 }
 

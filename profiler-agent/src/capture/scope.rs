@@ -38,6 +38,7 @@ impl Scope {
                 "--{flag} is given {count} times, and the limit is {MAX_ALTERNATIVES}"
             );
         }
+        ensure!(!self.comms.iter().any(Vec::is_empty), "--comm needs a name");
         let own = std::fs::read_link("/proc/self")
             .context("/proc is not mounted for this pid namespace")?;
         ensure!(
@@ -58,6 +59,21 @@ impl Scope {
     /// Whether any process of `pids` is still running.
     pub fn has_running_pid(&self) -> bool {
         self.pids.iter().any(|&pid| lineage::is_running(pid))
+    }
+
+    /// The running processes among `pids` and their descendants.
+    pub fn running_family(&self) -> Vec<u32> {
+        let mut threads = Vec::new();
+        let family = Self {
+            pids: self.pids.clone(),
+            ..Self::default()
+        };
+        let _ = lineage::walk(&family, |tid, _| {
+            threads.push(tid);
+            Ok(())
+        });
+        threads.retain(|&tid| lineage::is_main_thread(tid));
+        threads
     }
 
     /// Whether tasks pass anything on to the tasks that they create.

@@ -51,6 +51,7 @@ impl Decode {
             );
         }
         let mut report = self.output.open()?;
+        let lacks_origin = data.origin().is_damaged;
         let source = Source::Recording {
             symfs: self.symfs,
             build_ids: data.origin().build_ids.clone(),
@@ -61,6 +62,9 @@ impl Decode {
                 .with_context(cannot_read)?;
             let profile = builder.take();
             warn_of_files(builder.unusable_files());
+            if builder.lacks_kernel_names() {
+                log::warn!("kernel functions are unnamed: that takes the recorded kernel's build ID to be this one's, and a readable /proc/kallsyms");
+            }
             Ok((profile, ending))
         })?;
 
@@ -87,6 +91,14 @@ impl Decode {
             Some(damage) if totals.samples == 0 && totals.trace_bytes == 0 => return Err(damage),
             Some(damage) => log::warn!("{damage:#}; the output has all that came before"),
             None => {}
+        }
+        if let Some((count, first)) = ending.skipped {
+            log::warn!("skipped {count} damaged records; the first: {first}");
+        }
+        if lacks_origin {
+            log::warn!(
+                "its build IDs or event names are missing, so a program that has changed since may be misnamed"
+            );
         }
         report.write(
             &profile,

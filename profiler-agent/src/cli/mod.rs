@@ -5,8 +5,8 @@ mod decode;
 mod doctor;
 mod report;
 mod run;
-mod signals;
 mod snapshot;
+mod stop;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -39,8 +39,19 @@ enum Command {
 pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
-        Err(error) if error.kind() == ErrorKind::ValueValidation => {
-            eprintln!("{}", error.to_string().lines().next().unwrap_or_default());
+        Err(error)
+            if error.use_stderr()
+                && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
+            // The cause and any tip, without the usage.
+            let text = error.to_string();
+            let parts = text
+                .split("\n\n")
+                .filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+            let parts: Vec<_> = parts
+                .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
+                .collect();
+            eprintln!("{}", parts.join("; "));
             return ExitCode::from(2);
         }
         Err(error) => error.exit(),

@@ -77,7 +77,7 @@ impl Report {
             Format::Branches if totals.trace_bytes == 0 => {
                 log::warn!("there is no hardware trace, so there are no branches")
             }
-            Format::Folded if profile.stacks.is_empty() => {
+            Format::Folded | Format::Svg if profile.stacks.is_empty() => {
                 log::warn!("there are no samples, so there are no stacks")
             }
             _ => {}

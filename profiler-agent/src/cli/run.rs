@@ -9,7 +9,7 @@ use clap::Args;
 use tokio::net::TcpListener;
 
 use super::args::{SamplingArgs, ScopeArgs, duration};
-use super::signals::StopSignals;
+use super::stop::{StopSignals, pids_end};
 use crate::capture::{Capture, Stream, TraceWindows};
 use crate::image::Source;
 use crate::metrics::{Metrics, serve};
@@ -50,10 +50,10 @@ impl Run {
             .map(|name| crate::image::demangle(name.trim().as_bytes()).to_string())
             .collect();
         Metrics::check(self.max_series, &watched)?;
-        let address = if self.listen.starts_with(':') {
-            format!("0.0.0.0{}", self.listen)
-        } else {
-            self.listen
+        let address = match self.listen.split_once(':') {
+            Some(("", port)) => format!("0.0.0.0:{port}"),
+            None if self.listen.parse::<u16>().is_ok() => format!("127.0.0.1:{}", self.listen),
+            _ => self.listen,
         };
         let listener = TcpListener::bind(&address)
             .await
@@ -64,10 +64,8 @@ impl Run {
             length: self.trace_window,
             period: self.trace_period,
         };
-        let capture = Capture::open(
-            &self.scope.scope(false),
-            &self.sampling.sampling(Some(windows)),
-        )?;
+        let scope = self.scope.scope(false);
+        let capture = Capture::open(&scope, &self.sampling.sampling(Some(windows)))?;
         let metrics = Arc::new(Mutex::new(Metrics::new(
             self.max_series,
             &watched,
@@ -83,9 +81,14 @@ impl Run {
             listener.local_addr()?
         );
 
+        tokio::spawn(async move {
+            pids_end(&scope, Duration::from_secs(5)).await;
+            log::warn!("every process of --pid has ended, so only descendants are left to sample");
+        });
+
         tokio::select! {
             failed = &mut worker => failed??,
-            failed = serve(listener, metrics) => failed?,
+            never = serve(listener, metrics) => match never {},
             () = signals.received() => {
                 drop(stopper);
                 worker.await??;

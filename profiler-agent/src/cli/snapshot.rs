@@ -15,8 +15,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::args::{SamplingArgs, ScopeArgs, duration};
 use super::report::{OutputArgs, Report};
-use super::signals::StopSignals;
-use crate::capture::{Capture, Counts, Scope, Stream, TracePmu};
+use super::stop::{StopSignals, pids_end};
+use crate::capture::{Capture, Counts, Scope, Stream, TraceMode, TracePmu};
 use crate::image::Source;
 use crate::output::{About, Format};
 use crate::profile::Profile;
@@ -50,14 +50,15 @@ impl Snapshot {
             .or((!scope.command).then_some(DEFAULT_DURATION));
         let mut signals = StopSignals::listen()?;
         let report = self.output.open()?;
-        let sampling = self.sampling.sampling(None);
+        let mut sampling = self.sampling.sampling(None);
         if report.format == Format::Branches {
             ensure!(
-                sampling.trace != crate::capture::TraceMode::Off,
+                sampling.trace != TraceMode::Off,
                 "--format branches needs hardware trace, and --trace is off"
             );
             TracePmu::find()
                 .map_err(|error| error.context("--format branches needs hardware trace"))?;
+            sampling.trace = TraceMode::On;
         }
         let mut capture = Capture::open(&scope, &sampling)?;
         let (start, started) = (SystemTime::now(), Instant::now());
@@ -84,7 +85,17 @@ impl Snapshot {
         };
         if let Some(child) = child.as_ref().filter(|_| status.is_none()) {
             // It was started to be profiled. It has not been waited for, so the ID is still its own.
-            let _ = kill_process(Pid::from_child(child), Signal::TERM);
+            let family = Scope {
+                pids: vec![child.id()],
+                ..Scope::default()
+            }
+            .running_family();
+            for pid in family
+                .into_iter()
+                .filter_map(|pid| Pid::from_raw(pid as i32))
+            {
+                let _ = kill_process(pid, Signal::TERM);
+            }
         }
 
         let (report, mut profile, counts) = gathered??;
@@ -133,12 +144,7 @@ async fn target_ends(child: Option<&mut Child>, scope: &Scope) -> Result<Option<
             }
         }
     }
-    if scope.pids.is_empty() {
-        std::future::pending::<()>().await;
-    }
-    while scope.has_running_pid() {
-        tokio::time::sleep(TICK).await;
-    }
+    pids_end(scope, TICK).await;
     Ok(None)
 }
 

@@ -69,6 +69,13 @@ impl Kernel {
         !self.table().functions.is_empty()
     }
 
+    /// Whether a name was asked for, and there are none.
+    pub fn failed_to_name(&self) -> bool {
+        self.table
+            .as_ref()
+            .is_some_and(|table| table.functions.is_empty())
+    }
+
     /// Takes a recording's mapping of the kernel or of a module.
     pub fn map(&mut self, mmap: &Mmap<'_>) {
         if let Some(symbol) = mmap.path.strip_prefix(RECORDED_NAME) {

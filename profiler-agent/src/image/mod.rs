@@ -67,6 +67,11 @@ pub struct Image {
 }
 
 impl Image {
+    /// Whether its file was found.
+    pub fn is_readable(&self) -> bool {
+        self.file.is_some()
+    }
+
     /// Copies the bytes at `offset`, and returns how many there were.
     pub fn read(&self, offset: u64, into: &mut [u8]) -> usize {
         self.file

@@ -13,7 +13,8 @@ use super::{FileKey, Image, MappedAt, Module, Source, hex, same_build};
 use crate::text::printable;
 
 /// An image that nothing maps is kept for this many sweeps, since the program may soon run again.
-const IDLE_SWEEPS: u8 = 6;
+/// Not for longer: an open file keeps its file system from being unmounted.
+const IDLE_SWEEPS: u8 = 2;
 
 struct Slot {
     image: Rc<Image>,

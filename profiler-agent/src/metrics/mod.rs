@@ -1,9 +1,11 @@
 //! Prometheus metrics, within a fixed number of series. `docs/metrics.md` lists them.
 
 mod health;
+mod scrapers;
 mod server;
 mod top;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -16,6 +18,7 @@ pub use server::serve;
 use crate::capture::Status;
 use crate::profile::Profile;
 use health::Health;
+use scrapers::Scrapers;
 use top::Top;
 
 /// Longer names are cut in labels.
@@ -32,6 +35,7 @@ pub struct Metrics {
     traced: Option<(Top<1>, Top<2>)>,
     watched_seconds: CounterVec,
     watched: Vec<String>,
+    scrapers: Scrapers,
 }
 
 impl Metrics {
@@ -109,6 +113,7 @@ impl Metrics {
             watched_seconds,
             watched,
             registry,
+            scrapers: Scrapers::default(),
         })
     }
 
@@ -165,9 +170,14 @@ impl Metrics {
         self.health.update(&profile.totals, status);
     }
 
-    /// The text exposition format.
-    pub fn render(&self) -> Result<String> {
-        Ok(TextEncoder::new().encode_to_string(&self.registry.gather())?)
+    /// The text exposition format. A `scraper` is the address of a client that will work out rates.
+    pub fn render(&mut self, scraper: Option<IpAddr>, now: Instant) -> Result<String> {
+        let mut families = self.registry.gather();
+        if let Some(scraper) = scraper {
+            self.scrapers
+                .introduce_new_series(scraper, &mut families, now);
+        }
+        Ok(TextEncoder::new().encode_to_string(&families)?)
     }
 
     fn update_watched(&mut self, profile: &Profile) {

@@ -55,8 +55,11 @@ fn profile(samples: &[(String, Vec<String>, u64)]) -> Profile {
     profile
 }
 
-fn scrape(metrics: &Metrics) -> HashMap<String, f64> {
-    let text = metrics.render().unwrap();
+fn scrape(metrics: &mut Metrics) -> HashMap<String, f64> {
+    parse(&metrics.render(None, Instant::now()).unwrap())
+}
+
+fn parse(text: &str) -> HashMap<String, f64> {
     let series = text
         .lines()
         .filter(|line| !line.starts_with('#'))
@@ -89,7 +92,7 @@ fn under_churn_series_are_bounded_never_fall_and_add_up() {
             now += Duration::from_secs(15);
             metrics.update(&profile(&samples), &Status::default(), now);
 
-            let series = scrape(&metrics);
+            let series = scrape(&mut metrics);
             assert!(series.len() <= limit, "{} series", series.len());
             let mut growth = HashMap::<String, f64>::default();
             for (name, value) in series {
@@ -124,7 +127,7 @@ fn a_new_hot_function_gets_a_series_at_once_and_idle_ones_expire() {
         now,
     );
     assert_eq!(
-        scrape(&metrics)[r#"profiler_function_cpu_seconds_total{function="hot",workload="app"}"#],
+        scrape(&mut metrics)[r#"profiler_function_cpu_seconds_total{function="hot",workload="app"}"#],
         9.0
     );
 
@@ -134,7 +137,7 @@ fn a_new_hot_function_gets_a_series_at_once_and_idle_ones_expire() {
         now + 2 * top::EXPIRY,
     );
     assert_eq!(
-        scrape(&metrics).len(),
+        scrape(&mut metrics).len(),
         Health::SERIES + 2,
         "the two `other` series stay"
     );
@@ -150,7 +153,7 @@ fn a_watched_function_always_has_its_inclusive_time() {
         ("b".into(), vec!["main".into()], 5),
     ];
     metrics.update(&profile(&samples), &Status::default(), Instant::now());
-    let series = scrape(&metrics);
+    let series = scrape(&mut metrics);
     assert_eq!(
         series[r#"profiler_watched_function_cpu_seconds_total{function="walk"}"#],
         7.0
@@ -158,5 +161,33 @@ fn a_watched_function_always_has_its_inclusive_time() {
     assert_eq!(
         series[r#"profiler_watched_function_cpu_seconds_total{function="never"}"#],
         0.0
+    );
+}
+
+#[test]
+fn a_job_between_two_scrapes_is_in_a_scraper_s_rates() {
+    let (mut metrics, start) = (Metrics::new(500, &[], false).unwrap(), Instant::now());
+    let job = profile(&[("job".into(), vec!["main".into()], 4)]);
+    let mut at = |minute: u64, profile: &Profile| {
+        let now = start + Duration::from_secs(60 * minute);
+        metrics.update(profile, &Status::default(), now);
+        let text = metrics.render(Some([127, 0, 0, 1].into()), now).unwrap();
+        parse(&text)
+            .get(r#"profiler_cpu_seconds_total{workload="job"}"#)
+            .copied()
+    };
+    let idle = Profile::default();
+    let values = [
+        (0, &idle),
+        (1, &job),
+        (2, &idle),
+        (10, &idle),
+        (11, &job),
+        (12, &idle),
+    ]
+    .map(|(minute, profile)| at(minute, profile));
+    assert_eq!(
+        values,
+        [None, Some(0.0), Some(4.0), None, Some(4.0), Some(8.0)]
     );
 }

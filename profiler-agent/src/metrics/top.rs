@@ -17,7 +17,7 @@ pub const EXPIRY: Duration = Duration::from_secs(5 * 60);
 /// The same for a series that was displaced, and whose place is needed.
 const DISPLACED_EXPIRY: Duration = Duration::from_secs(2 * 60);
 /// How long the value of an expired series is remembered. Prometheus has forgotten it by then.
-const MEMORY: Duration = Duration::from_secs(60 * 60);
+pub const MEMORY: Duration = Duration::from_secs(60 * 60);
 /// Heat halves in this time.
 const HALF_LIFE: Duration = Duration::from_secs(30);
 /// How much hotter a newcomer must be than the series that it displaces.

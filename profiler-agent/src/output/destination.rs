@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
@@ -60,16 +60,20 @@ impl Destination {
         } else {
             std::path::absolute(path)?
         };
-        let permissions = existing.map_or(Permissions::from_mode(0o666), |file| file.permissions());
         let folder = path.parent().context("it is not a file")?;
         let temporary = tempfile::Builder::new()
             .prefix(".profiler-agent-")
-            .permissions(permissions)
+            .permissions(Permissions::from_mode(0o666))
             .tempfile_in(folder);
         // The message would name the temporary file, which the user never asked for.
         let (file, temporary) = temporary
             .map_err(|error| anyhow!(error.kind()).context(folder.display().to_string()))?
             .into_parts();
+        if let Some(existing) = existing {
+            // Only root can give a file away, and only under sudo does it need to.
+            let _ = std::os::unix::fs::fchown(&file, Some(existing.uid()), Some(existing.gid()));
+            file.set_permissions(existing.permissions())?;
+        }
         Ok((file, Some((temporary, path))))
     }
 }

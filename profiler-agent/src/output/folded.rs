@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use foldhash::HashMap;
 use inferno::flamegraph::{self, Options, Palette, color::MultiPalette};
 
@@ -43,10 +43,13 @@ pub fn lines(profile: &Profile) -> Vec<String> {
 }
 
 pub fn write_svg(profile: &Profile, about: &About, out: &mut impl Write) -> Result<()> {
-    ensure!(
-        !profile.stacks.is_empty(),
-        "there are no samples to draw a flame graph from"
-    );
+    if profile.stacks.is_empty() {
+        let text = r#"<text x="10" y="25" font-family="monospace">No samples.</text>"#;
+        return Ok(writeln!(
+            out,
+            r#"<svg xmlns="http://www.w3.org/2000/svg" width="200" height="40">{text}</svg>"#
+        )?);
+    }
     let mut options = Options::default();
     options.title.clone_from(&about.title);
     // This palette sets kernel frames apart. Colours follow names, so they are the same in every graph.

@@ -16,6 +16,8 @@ pub const USED: [u64; 2] = [BUILD_ID, EVENT_DESC];
 pub struct Origin {
     /// The build ID of each recorded path. The kernel's path is `[kernel.kallsyms]`.
     pub build_ids: HashMap<Box<[u8]>, Box<[u8]>>,
+    /// Whether a part of this is missing, because the file is damaged or was not finished.
+    pub is_damaged: bool,
 }
 
 /// Takes what is useful from the feature numbered `feature`.

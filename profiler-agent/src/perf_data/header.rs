@@ -71,7 +71,7 @@ pub fn open(mut file: File) -> Result<Opened> {
         attr::add_event(&mut events, attr, &ids)?;
     }
 
-    // The features follow the records, so a file that was cut short has none. Reading reports that.
+    // The features follow the records, so they are the first thing that a cut takes.
     for feature in features::USED
         .into_iter()
         .filter(|feature| size != 0 && present >> feature & 1 != 0)
@@ -82,11 +82,12 @@ pub fn open(mut file: File) -> Result<Opened> {
             start.saturating_add(size).saturating_add(16 * position),
             16,
         );
-        if let Ok(bytes) = pointer.and_then(|pointer| pointed_to(&file, &pointer)) {
-            features::read(feature, &bytes, &mut events, &mut origin)
-                .context("a feature section is damaged")?;
-        }
+        let bytes = pointer.and_then(|pointer| pointed_to(&file, &pointer));
+        let read =
+            bytes.and_then(|bytes| Ok(features::read(feature, &bytes, &mut events, &mut origin)?));
+        origin.is_damaged |= read.is_err();
     }
+    origin.is_damaged |= size == 0;
     file.seek(SeekFrom::Start(start))?;
     Ok(Opened {
         file,

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Take};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 
 use super::{Origin, attr, features, header};
 use crate::record::{
@@ -30,8 +30,16 @@ const LONGEST_ROUND: usize = 128 << 20;
 pub struct Ending {
     /// Why the records ended early, and where.
     pub damage: Option<anyhow::Error>,
+    /// How many damaged records were skipped, and what was wrong with the first.
+    pub skipped: Option<(u64, Malformed)>,
     /// The kind of hardware trace that was left out because it cannot be decoded.
     pub unsupported_trace: Option<&'static str>,
+}
+
+impl Ending {
+    fn skip(&mut self, error: Malformed) {
+        self.skipped.get_or_insert((0, error)).0 += 1;
+    }
 }
 
 /// An open perf.data file or pipe.
@@ -138,7 +146,10 @@ impl PerfData {
         payload.clear();
         match header.kind {
             ..HEADER_ATTR => {
-                self.orderer.push(self.events.time(record)?, record);
+                match self.events.time(record) {
+                    Ok(time) => self.orderer.push(time, record),
+                    Err(error) => self.ending.skip(error),
+                }
                 self.round_bytes += record.len();
                 if self.round_bytes > LONGEST_ROUND {
                     self.release(false, consume);
@@ -157,8 +168,12 @@ impl PerfData {
                 for _ in 0..fields.u64()? {
                     let (id, index, cpu, tid) =
                         (fields.u64()?, fields.u64()?, fields.u64()?, fields.u64()?);
-                    self.events
-                        .route(id, queue(index as u32, cpu as u32, tid as u32));
+                    let queue = queue(index as u32, cpu as u32, tid as u32);
+                    self.events.route(id, queue);
+                    queue
+                        .tid
+                        .into_iter()
+                        .for_each(|tid| consume(Record::TracedThread(tid)));
                 }
             }
             TIME_CONV => self.events.clock = clock(&mut fields)?,
@@ -209,11 +224,7 @@ impl PerfData {
     fn release(&mut self, all: bool, consume: &mut impl FnMut(Record<'_>)) {
         let release = |record: &[u8]| match self.events.parse(record) {
             Ok(record) => record.into_iter().for_each(&mut *consume),
-            Err(error) => {
-                self.ending.damage.get_or_insert_with(|| {
-                    anyhow!(error).context(format!("stopped at byte {}", self.position))
-                });
-            }
+            Err(error) => self.ending.skip(error),
         };
         if all {
             self.orderer.finish(release);

@@ -1,5 +1,6 @@
 //! What each process is called and what it maps, at the time of the record being read.
 
+mod running;
 mod space;
 mod workload;
 
@@ -14,6 +15,7 @@ pub use workload::{Cgroup, Cgroups};
 
 use crate::record::{Mmap, TaskId, mappings};
 use crate::text::printable;
+use running::Running;
 
 /// A process.
 #[derive(Clone, Debug, Default)]
@@ -28,6 +30,8 @@ pub struct Process {
     pub code_changed: u64,
     /// Whether `space` has every mapping, which is false for a process that was already running.
     is_complete: bool,
+    /// The thread that it is a copy of, while `space` lacks what it inherited.
+    forked_from: Option<TaskId>,
     /// The sweeps since its main thread exited.
     sweeps_since_exit: Option<u8>,
     /// What had this ID before. A recording needs it, because its trace lags behind its other records.
@@ -99,7 +103,14 @@ impl Processes {
                 is_complete: true,
                 ..Process::default()
             });
-            self.replace(task.pid, time, child.unwrap_or_default());
+            self.replace(
+                task.pid,
+                time,
+                child.unwrap_or(Process {
+                    forked_from: Some(parent),
+                    ..Process::default()
+                }),
+            );
         }
         if !self.is_live {
             self.threads.insert(task.tid, (task.pid, name));
@@ -122,24 +133,19 @@ impl Processes {
         self.processes.clear();
     }
 
-    /// The process of a sampled thread. Only here is `/proc` read, so never for a process outside the scope.
-    pub fn sampled(&mut self, task: TaskId) -> &Process {
+    /// The process of a thread that was sampled under the name `comm`. Only here is `/proc` read, so
+    /// never for the sake of a process outside the scope.
+    pub fn sampled(&mut self, task: TaskId, comm: Option<&[u8]>) -> &Process {
         let process = self.processes.entry(task.pid).or_default();
-        if self.is_live && !process.is_complete && task.pid != 0 {
-            // By thread, because the files of a main thread that has exited are empty.
-            let maps = std::fs::read(format!("/proc/{}/maps", task.tid));
-            let name = std::fs::read(format!("/proc/{}/comm", task.pid)).unwrap_or_default();
-            process.name = name
-                .strip_suffix(b"\n")
-                .map(printable)
-                .or(process.name.take());
-            process.is_complete = true;
-            match maps {
-                Ok(maps) => mappings(&maps).for_each(|mmap| _ = process.space.insert(&mmap)),
-                Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-                    warn_unreadable()
-                }
-                Err(_) => {}
+        if let Some(comm) = comm.filter(|_| self.is_live && !process.is_complete && task.pid != 0) {
+            // A child that is already gone had the mappings of its parent.
+            let running =
+                Running::read(task, comm).or_else(|| Running::read(process.forked_from?, comm));
+            if let Some(Running { name, maps }) = running {
+                process.name.get_or_insert(name);
+                // What the records have said is right for this sample, and `/proc` may be newer.
+                mappings(&maps).for_each(|mmap| process.space.insert_if_free(&mmap));
+                process.is_complete = true;
             }
         }
         process
@@ -159,11 +165,6 @@ impl Processes {
             pid: self.threads.get(&tid).map_or(tid, |(pid, _)| *pid),
             tid,
         }
-    }
-
-    /// Whether a recording has had no thread but `tid` so far.
-    pub fn is_only_thread(&self, tid: u32) -> bool {
-        self.threads.len() == 1 && self.threads.contains_key(&tid)
     }
 
     /// The name of a thread of a recording.
@@ -212,9 +213,4 @@ impl Processes {
             }
         }
     }
-}
-
-fn warn_unreadable() {
-    static ONCE: std::sync::Once = std::sync::Once::new();
-    ONCE.call_once(|| log::warn!("some functions stay unnamed: reading the mappings of other users' processes needs CAP_SYS_PTRACE"));
 }

@@ -1,6 +1,6 @@
 //! The executable mappings of a process.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -14,7 +14,9 @@ const MAX_MAPPINGS: usize = 65_530;
 #[derive(Debug)]
 struct MappedFile {
     key: FileKey,
-    image: OnceCell<Rc<Image>>,
+    image: RefCell<Option<Rc<Image>>>,
+    /// How often it has been needed without being found.
+    misses: Cell<u32>,
 }
 
 /// A range of addresses that maps part of a file.
@@ -30,17 +32,20 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// The mapped file, which is looked for through the thread `tid` the first time.
-    pub fn image(&self, tid: u32, images: &mut Images) -> &Rc<Image> {
-        self.file.image.get_or_init(|| {
-            images.resolve(
-                &self.file.key,
-                &MappedAt {
-                    tid,
-                    range: self.start..self.end,
-                },
-            )
-        })
+    /// The mapped file, which is looked for through the thread `tid`. What one thread could not reach,
+    /// perhaps because it was gone, is tried again less and less often.
+    pub fn image(&self, tid: u32, images: &mut Images) -> Rc<Image> {
+        let MappedFile { key, image, misses } = &*self.file;
+        let mut image = image.borrow_mut();
+        if image.as_ref().is_some_and(|image| !image.is_readable()) {
+            misses.set(misses.get().wrapping_add(1));
+            image.take_if(|_| misses.get().is_power_of_two());
+        }
+        let at = MappedAt {
+            tid,
+            range: self.start..self.end,
+        };
+        Rc::clone(image.get_or_insert_with(|| images.resolve(key, &at)))
     }
 
     /// The file offset that `address` maps.
@@ -68,6 +73,20 @@ impl AddressSpace {
         self.0.is_empty()
     }
 
+    /// Adds those parts of a mapping at which nothing is known to be.
+    pub(super) fn insert_if_free(&mut self, mmap: &Mmap<'_>) {
+        let end = mmap.start.saturating_add(mmap.len);
+        let overlapping = self
+            .0
+            .range(..end)
+            .rev()
+            .map(|(_, known)| known)
+            .take_while(|known| known.end > mmap.start);
+        let known: Vec<_> = overlapping.cloned().collect();
+        self.insert(mmap);
+        known.into_iter().for_each(|known| _ = self.place(known));
+    }
+
     /// Adds a mapping over whatever was there. Returns whether that replaced other code.
     pub(super) fn insert(&mut self, mmap: &Mmap<'_>) -> bool {
         let (start, end) = (mmap.start, mmap.start.saturating_add(mmap.len));
@@ -86,9 +105,15 @@ impl AddressSpace {
             offset: mmap.offset,
             file: Rc::new(MappedFile {
                 key,
-                image: OnceCell::new(),
+                image: RefCell::default(),
+                misses: Cell::new(0),
             }),
         };
+        self.place(new)
+    }
+
+    fn place(&mut self, new: Mapping) -> bool {
+        let Mapping { start, end, .. } = new;
         let mappings = Rc::make_mut(&mut self.0);
         let mut replaced = false;
         while let Some(old) = mappings

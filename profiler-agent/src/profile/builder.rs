@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::namer::Namer;
-use super::schedule::{Schedule, Traced};
+use super::schedule::Schedule;
 use super::stretches::{Stretch, Stretches};
 use super::tracing::{BranchWriter, Thread, Tracing};
 use super::{Profile, Weight};
 use crate::image::Source;
 use crate::process::Processes;
-use crate::record::{AuxQueue, Record, Sample, TaskId};
+use crate::record::{Record, Sample, TaskId};
 use crate::text::printable;
 
-const SWEEP_PERIOD: Duration = Duration::from_secs(5);
+const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
 /// Builds profiles from one stream of records.
 pub struct Builder<'a> {
@@ -61,7 +61,11 @@ impl<'a> Builder<'a> {
                 parent,
                 time,
                 is_new,
-            } => self.processes.fork(task, parent, time, is_new),
+            } => {
+                self.processes.fork(task, parent, time, is_new);
+                self.schedule.fork(task, parent);
+            }
+            Record::TracedThread(tid) => self.schedule.trace(tid),
             Record::Exit(task) => self.processes.exit(task),
             Record::Switch { cpu, time, to } => self.schedule.switch(cpu, time, to),
             Record::Lost(count) => totals.lost = totals.lost.saturating_add(count),
@@ -92,7 +96,7 @@ impl<'a> Builder<'a> {
         self.namer.take()
     }
 
-    /// Frees what belongs to live processes that are gone. It acts only every few seconds.
+    /// Frees what belongs to live processes that are gone. It acts at most once a second.
     pub fn sweep(&mut self, now: Instant) {
         if now < self.next_sweep {
             return;
@@ -110,6 +114,11 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// Whether there were kernel frames, and no names for them.
+    pub fn lacks_kernel_names(&self) -> bool {
+        self.namer.kernel.failed_to_name()
+    }
+
     /// The files of a recording that were needed and could not be used, each with the reason.
     pub fn unusable_files(&self) -> &BTreeMap<Arc<str>, &'static str> {
         self.namer.images.unusable()
@@ -121,11 +130,7 @@ impl<'a> Builder<'a> {
             .comm
             .map(printable)
             .or_else(|| self.processes.thread_name(task.tid));
-        let shares_cpu = |queue: AuxQueue| queue.cpu.filter(|_| !self.is_alone_in(queue));
-        let shared_cpu = sample
-            .snapshot
-            .and_then(|snapshot| shares_cpu(snapshot.queue?));
-        let process = self.processes.sampled(task);
+        let process = self.processes.sampled(task, sample.comm);
         let owner = self.namer.owner(task.pid, process, comm, sample.cgroup_id);
         let stack = self.namer.stack(sample, process, owner);
         let profile = &mut self.namer.profile;
@@ -145,10 +150,13 @@ impl<'a> Builder<'a> {
         profile.totals.aux_samples += 1;
         profile.totals.trace_bytes += snapshot.bytes.len() as u64;
         // A CPU's buffer holds the trace of whatever ran there before, and an exec changes the code.
-        let since = shared_cpu.map(|cpu| {
+        let shared = snapshot
+            .queue
+            .filter(|&queue| self.schedule.is_shared(queue));
+        let since = shared.map(|queue| {
             let switched_in = snapshot
                 .switched_in
-                .or_else(|| self.schedule.switched_in(cpu, task))?;
+                .or_else(|| self.schedule.switched_in(queue, task))?;
             Some((snapshot.clock?, switched_in.max(process.code_changed)))
         });
         match (snapshot.queue, since) {
@@ -205,26 +213,12 @@ impl<'a> Builder<'a> {
 
     /// The thread that left `stretch`, and a time at which it had all the code in it.
     fn thread_of(&self, stretch: &Stretch) -> Option<(TaskId, u64)> {
-        let AuxQueue { cpu, tid, .. } = stretch.queue;
-        let Some(cpu) = cpu.filter(|_| !self.is_alone_in(stretch.queue)) else {
-            return Some((
-                self.processes.task(tid?),
-                stretch.time.as_ref().map_or(u64::MAX, |time| time.end),
-            ));
-        };
-        let is_recorded = |task: TaskId| self.processes.thread_name(task.tid).is_some();
-        let traced = if tid.is_some() {
-            Traced::Only(&is_recorded)
-        } else {
-            Traced::Everyone
-        };
-        self.schedule.sole_task(cpu, stretch.time.clone()?, &traced)
-    }
-
-    /// Whether a queue follows a thread and its children, and that thread has had none.
-    fn is_alone_in(&self, queue: AuxQueue) -> bool {
-        queue
-            .tid
-            .is_some_and(|tid| self.processes.is_only_thread(tid))
+        if self.schedule.is_shared(stretch.queue) {
+            return self
+                .schedule
+                .sole_task(stretch.queue, stretch.time.clone()?);
+        }
+        let end = stretch.time.as_ref().map_or(u64::MAX, |time| time.end);
+        Some((self.processes.task(stretch.queue.tid?), end))
     }
 }

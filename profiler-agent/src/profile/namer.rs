@@ -90,7 +90,7 @@ impl Namer {
                 break;
             };
             let image = mapping.image(sample.task.tid, &mut self.images);
-            frames.push(self.user_frame(image, mapping.offset_of(address)));
+            frames.push(self.user_frame(&image, mapping.offset_of(address)));
         }
         if frames.is_empty() {
             frames.push(self.unknown_frame());

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
-use crate::record::TaskId;
+use crate::record::{AuxQueue, TaskId};
 
 /// The switches of one CPU that are kept for trace that has yet to be read.
 const MAX_HISTORY: usize = 1 << 18;
@@ -21,17 +21,27 @@ struct Turn {
 #[derive(Debug, Default)]
 pub struct Schedule {
     cpus: HashMap<u32, VecDeque<Turn>>,
-}
-
-/// Which tasks leave trace in a per-CPU buffer.
-pub enum Traced<'a> {
-    /// All of them.
-    Everyone,
-    /// Those that this accepts. Tracing restarts, with a timestamp, when one of them comes in.
-    Only(&'a dyn Fn(TaskId) -> bool),
+    /// The threads that per-task events were opened on, and their descendants. Old files do not say.
+    family: HashSet<u32>,
 }
 
 impl Schedule {
+    pub fn trace(&mut self, tid: u32) {
+        self.family.insert(tid);
+    }
+
+    pub fn fork(&mut self, task: TaskId, parent: TaskId) {
+        if self.family.contains(&parent.tid) {
+            self.family.insert(task.tid);
+        }
+    }
+
+    /// Whether more than one thread can have left trace in `queue`.
+    pub fn is_shared(&self, queue: AuxQueue) -> bool {
+        queue.cpu.is_some()
+            && !(self.family.len() == 1 && queue.tid.is_some_and(|tid| self.family.contains(&tid)))
+    }
+
     pub fn switch(&mut self, cpu: u32, time: u64, to: Option<TaskId>) {
         let turns = self.cpus.entry(cpu).or_default();
         if turns.back().is_none_or(|last| last.task != to) {
@@ -45,28 +55,33 @@ impl Schedule {
         }
     }
 
-    /// When `task`, which is running now, got `cpu`.
-    pub fn switched_in(&self, cpu: u32, task: TaskId) -> Option<u64> {
-        self.cpus
-            .get(&cpu)?
-            .back()
-            .filter(|turn| turn.task == Some(task))
+    /// When `task`, which is running now, last took `queue` over from another.
+    pub fn switched_in(&self, queue: AuxQueue, task: TaskId) -> Option<u64> {
+        /// Bounds the search. What was traced so long ago is in no sample.
+        const MOST_TURNS: usize = 256;
+        let turns = self.cpus.get(&queue.cpu?)?;
+        turns.back().filter(|turn| turn.task == Some(task))?;
+        let is_harmless = |other: TaskId| {
+            other == task || queue.tid.is_some() && !self.leaves_trace(queue, other)
+        };
+        let own = turns
+            .iter()
+            .rev()
+            .take(MOST_TURNS)
+            .take_while(|turn| turn.task.is_none_or(is_harmless));
+        own.filter(|turn| turn.task == Some(task))
+            .last()
             .map(|turn| turn.start)
     }
 
     /// The one task whose trace a stretch of `time` can hold, and when it last ran in it.
-    pub fn sole_task(
-        &self,
-        cpu: u32,
-        time: Range<u64>,
-        traced: &Traced<'_>,
-    ) -> Option<(TaskId, u64)> {
-        let turns = self.cpus.get(&cpu)?;
+    pub fn sole_task(&self, queue: AuxQueue, time: Range<u64>) -> Option<(TaskId, u64)> {
+        let turns = self.cpus.get(&queue.cpu?)?;
         let mut first = turns
             .partition_point(|turn| turn.start <= time.start)
             .checked_sub(1);
         let mut end = turns.partition_point(|turn| turn.start < time.end);
-        if let Traced::Only(_) = traced {
+        if queue.tid.is_some() {
             // Tracing restarts just before the switch-in is recorded, so a stretch may begin ahead of
             // its task's turn, and reach into the turn of the next.
             first = first.map_or(Some(0), |first| {
@@ -75,10 +90,7 @@ impl Schedule {
             end = end.saturating_sub(1);
         }
         let first = first?;
-        let leaves_trace = |task: &TaskId| match traced {
-            Traced::Everyone => task.tid != 0,
-            Traced::Only(is_traced) => is_traced(*task),
-        };
+        let leaves_trace = |task: &TaskId| self.leaves_trace(queue, *task);
         let overlapping =
             (first..end.max(first + 1).min(turns.len())).map(|index| (index, turns[index].task));
         let mut tasks =
@@ -92,6 +104,11 @@ impl Schedule {
                 .map_or(time.end, |next| next.start.min(time.end)),
         ))
     }
+
+    fn leaves_trace(&self, queue: AuxQueue, task: TaskId) -> bool {
+        task.tid != 0
+            && (queue.tid.is_none() || self.family.is_empty() || self.family.contains(&task.tid))
+    }
 }
 
 #[cfg(test)]
@@ -101,6 +118,15 @@ mod tests {
     const A: TaskId = TaskId { pid: 1, tid: 1 };
     const B: TaskId = TaskId { pid: 2, tid: 2 };
     const IDLE: TaskId = TaskId { pid: 0, tid: 0 };
+    const CPU_WIDE: AuxQueue = AuxQueue {
+        index: 0,
+        cpu: Some(0),
+        tid: None,
+    };
+    const PER_TASK: AuxQueue = AuxQueue {
+        tid: Some(A.tid),
+        ..CPU_WIDE
+    };
 
     fn schedule(turns: &[(u64, Option<TaskId>)]) -> Schedule {
         let mut schedule = Schedule::default();
@@ -118,18 +144,15 @@ mod tests {
             (30, Some(A)),
             (40, Some(B)),
         ]);
+        assert_eq!(schedule.sole_task(CPU_WIDE, 12..35), Some((A, 35)));
+        assert_eq!(schedule.sole_task(CPU_WIDE, 12..25), Some((A, 20)));
+        assert_eq!(schedule.sole_task(CPU_WIDE, 35..45), None);
+        assert_eq!(schedule.sole_task(CPU_WIDE, 5..15), None);
         assert_eq!(
-            schedule.sole_task(0, 12..35, &Traced::Everyone),
-            Some((A, 35))
-        );
-        assert_eq!(
-            schedule.sole_task(0, 12..25, &Traced::Everyone),
-            Some((A, 20))
-        );
-        assert_eq!(schedule.sole_task(0, 35..45, &Traced::Everyone), None);
-        assert_eq!(schedule.sole_task(0, 5..15, &Traced::Everyone), None);
-        assert_eq!(
-            (schedule.switched_in(0, B), schedule.switched_in(0, A)),
+            (
+                schedule.switched_in(CPU_WIDE, B),
+                schedule.switched_in(CPU_WIDE, A)
+            ),
             (Some(40), None)
         );
     }
@@ -137,8 +160,27 @@ mod tests {
     #[test]
     fn a_task_s_trace_may_start_before_its_switch_record() {
         let schedule = schedule(&[(10, Some(A)), (20, None), (30, Some(B)), (40, None)]);
-        let traced = Traced::Only(&|_| true);
-        assert_eq!(schedule.sole_task(0, 9..29, &traced), Some((A, 20)));
-        assert_eq!(schedule.sole_task(0, 29..50, &traced), Some((B, 40)));
+        assert_eq!(schedule.sole_task(PER_TASK, 9..29), Some((A, 20)));
+        assert_eq!(schedule.sole_task(PER_TASK, 29..50), Some((B, 40)));
+    }
+
+    #[test]
+    fn only_a_traced_thread_s_family_shares_its_buffer() {
+        let child = TaskId { pid: 3, tid: 3 };
+        let mut schedule = schedule(&[
+            (5, Some(child)),
+            (10, Some(A)),
+            (20, Some(B)),
+            (30, Some(A)),
+        ]);
+        schedule.trace(A.tid);
+        schedule.fork(IDLE, B);
+        assert!(!schedule.is_shared(PER_TASK) && schedule.is_shared(CPU_WIDE));
+        schedule.fork(child, A);
+        assert!(schedule.is_shared(PER_TASK));
+        assert_eq!(
+            [PER_TASK, CPU_WIDE].map(|queue| schedule.switched_in(queue, A)),
+            [Some(10), Some(30)]
+        );
     }
 }

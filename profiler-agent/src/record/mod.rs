@@ -62,6 +62,8 @@ pub enum Record<'a> {
     Lost(u64),
     /// Records of process life were lost, so what is known of processes may be stale.
     SidebandLost,
+    /// The recorder opened events on this thread, and not on whole CPUs.
+    TracedThread(u32),
     /// The next piece of a full trace.
     Trace(TracePiece<'a>),
     /// Trace was lost at this position of some AUX buffer.

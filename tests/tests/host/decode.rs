@@ -64,6 +64,26 @@ fn a_cut_file_yields_what_came_before_the_cut() -> Result<()> {
 }
 
 #[test]
+fn a_damaged_record_costs_only_itself() -> Result<()> {
+    let Some(whole) = corpus("perf-data/quipper-callgraph-3.8/perf.data.callgraph-3.8") else {
+        return Ok(());
+    };
+    let (mut bytes, damaged) = (fs::read(&whole)?, tempfile::NamedTempFile::new()?);
+    let word =
+        |bytes: &[u8], at: usize| bytemuck::pod_read_unaligned::<u64>(&bytes[at..at + 8]) as usize;
+    let mut record = word(&bytes, 40);
+    while bytes[record] != 9 {
+        record += word(&bytes, record) >> 48;
+    }
+    // Every field of the first sample, the length of its callchain among them.
+    let size = word(&bytes, record) >> 48;
+    bytes[record + 8..record + size].fill(0x7f);
+    fs::write(&damaged, bytes)?;
+    assert_eq!(summary(damaged.path())?["samples"], 1768 - 1);
+    Ok(())
+}
+
+#[test]
 fn a_recording_is_named_by_the_right_build_only() -> Result<()> {
     if !require_sampling() || !require_programs(&["perf"]) {
         return Ok(());

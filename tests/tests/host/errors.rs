@@ -38,6 +38,8 @@ fn bad_flags() {
         ("snapshot --frequency 0 -- true", "--frequency 0"),
         ("snapshot --duration soon -- true", "such as 500ms"),
         ("snapshot --pid abc", "--pid"),
+        ("snapshot --trace maybe", "auto, on, off"),
+        ("snapshot --durtion 1", "--duration"),
         ("snapshot --cgroup no/such/group", "no/such/group"),
         ("snapshot --cgroup /proc", "not a cgroup"),
         (

@@ -86,6 +86,66 @@ fn different_flags_must_all_match() -> Result<()> {
     Ok(())
 }
 
+/// Starts `brief` in `mode`, and lets it proceed under an agent with these `flags`.
+fn watch_brief(mode: &str, flags: &str) -> Result<(Running, Server)> {
+    let mut brief = Running::ready(Command::new(with_frame_pointers("brief")?).arg(mode))?;
+    let agent = Server::agent(&format!("--pid {} --frequency 997 {flags}", brief.pid()))?;
+    brief.proceed()?;
+    Ok((brief, agent))
+}
+
+#[test]
+fn what_a_process_becomes_outside_the_scope_is_not_exported() -> Result<()> {
+    if require_sampling() {
+        let (_brief, agent) = watch_brief("exec", "--comm brief")?;
+        wait_until("there are samples", || {
+            Ok(agent.scrape()?.sum("cpu_seconds_total", "") > 0.0)
+        })?;
+        let scrape = agent.scrape()?;
+        assert!(
+            scrape
+                .values("cpu_seconds_total", "workload")
+                .into_iter()
+                .eq(["brief"]),
+            "{scrape}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn brief_children_of_an_idle_process_are_named() -> Result<()> {
+    if require_sampling() {
+        let (_brief, agent) = watch_brief("fork", "")?;
+        wait_until("there are samples", || {
+            Ok(agent.scrape()?.sum("samples_kept_total", "") > 40.0)
+        })?;
+        let scrape = agent.scrape()?;
+        let seconds = |function| scrape.sum("function_cpu_seconds_total", function);
+        assert!(
+            seconds("spin") > 0.0 && seconds("unknown") == 0.0,
+            "{scrape}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn idle_connections_do_not_lock_a_scraper_out() -> Result<()> {
+    if require_sampling() {
+        let (_brief, agent) = watch_brief("fork", "")?;
+        let idle = (0..200)
+            .map(|_| std::net::TcpStream::connect(&agent.address))
+            .collect::<Result<Vec<_>, _>>()?;
+        assert!(agent.scrape()?.mentions("profiler_samples_seen_total"));
+        assert!(
+            fs::read_dir(format!("/proc/{}/fd", agent.process.pid()))?.count()
+                < idle.len() / 2 + 4 * std::thread::available_parallelism()?.get()
+        );
+    }
+    Ok(())
+}
+
 /// A service's cgroup, with one below it.
 struct Service(PathBuf);
 

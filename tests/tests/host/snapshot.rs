@@ -142,6 +142,19 @@ fn a_command_keeps_its_status_and_limits_and_stays_out_of_the_profile() -> Resul
 }
 
 #[test]
+fn a_command_that_outlasts_the_snapshot_ends_with_its_children() -> Result<()> {
+    if require_sampling() {
+        // Reading goes on for as long as any of them has the pipe.
+        let mut snapshot = snapshot("--duration 200ms --");
+        let ended = snapshot
+            .args(["sh", "-c", "(sleep 20; echo outlived); true"])
+            .output()?;
+        assert!(ended.status.success() && !String::from_utf8(ended.stderr)?.contains("outlived"));
+    }
+    Ok(())
+}
+
+#[test]
 fn doctor_reports_what_works() -> Result<()> {
     if require_sampling() {
         let report = output(&mut command("doctor"))?;
