@@ -95,12 +95,17 @@ impl Filter {
     }
 }
 
-/// Tries the first `count` slots, in a loop whose bound the verifier can see.
+/// The first `count` slots, for a loop whose bound the verifier can see.
+#[inline(always)]
+pub fn slots(count: u32) -> impl Iterator<Item = usize> {
+    // If LLVM sees that `count` is fixed, it ends the loop on equality with it, and the verifier
+    // of Linux 6.1 follows that for ever.
+    (0..MAX_ALTERNATIVES).take_while(move |&slot| slot < core::hint::black_box(count) as usize)
+}
+
 #[inline(always)]
 fn any(count: u32, matches: impl FnMut(usize) -> bool) -> bool {
-    (0..MAX_ALTERNATIVES)
-        .take_while(|&slot| slot < count as usize)
-        .any(matches)
+    slots(count).any(matches)
 }
 
 #[cfg(test)]

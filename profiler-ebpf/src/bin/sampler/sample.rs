@@ -95,11 +95,9 @@ fn stack(context: &PerfEventContext, scratch: &mut Scratch, first: usize, flags:
         let into = scratch.frames.as_mut_ptr().add(first);
         bpf_get_stack(context.as_ptr(), into.cast(), ROOM as u32, flags.into())
     };
-    if (bytes as usize) <= ROOM {
-        bytes as usize / size_of::<u64>()
-    } else {
-        0
-    }
+    // A mask, not a comparison: LLVM divides before it compares, and older verifiers lose the bound.
+    const { assert!((MAX_FRAMES + 1).is_power_of_two()) };
+    (bytes.max(0) as usize / size_of::<u64>()) & MAX_FRAMES
 }
 
 /// `PerfEventByteArray::output`, but with the result.

@@ -10,7 +10,7 @@ use aya_ebpf::helpers::{
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_ebpf::cpu::Word;
-use profiler_ebpf::filter::{Comm, Filter, MAX_ALTERNATIVES, Task};
+use profiler_ebpf::filter::{Comm, Filter, Task, slots};
 use profiler_ebpf::lineage::{Lineage, Seed};
 
 use crate::maps::{CGROUPS, Cpu, FILTER, SEEDS, TASKS};
@@ -46,28 +46,26 @@ impl Current {
     /// The key under which the agent would have entered this thread.
     #[inline(always)]
     fn seed(&self) -> Option<Seed> {
-        let count = self.filter.namespace_count as usize;
+        let count = self.filter.namespace_count;
         if count == 0 {
             return Some(Seed {
                 namespace: 0,
                 tid: self.ids as u32,
             });
         }
-        (0..MAX_ALTERNATIVES)
-            .take_while(|&slot| slot < count)
-            .find_map(|slot| {
-                let namespace = &self.filter.namespaces[slot];
-                let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
-                let size = size_of::<bpf_pidns_info>() as u32;
-                // SAFETY: `ids` has that size. The helper fails unless this is the task's own namespace.
-                let error = unsafe {
-                    bpf_get_ns_current_pid_tgid(namespace.device, namespace.inode, &mut ids, size)
-                };
-                (error == 0).then_some(Seed {
-                    namespace: slot as u32,
-                    tid: ids.pid,
-                })
+        slots(count).find_map(|slot| {
+            let namespace = &self.filter.namespaces[slot];
+            let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
+            let size = size_of::<bpf_pidns_info>() as u32;
+            // SAFETY: `ids` has that size. The helper fails unless this is the task's own namespace.
+            let error = unsafe {
+                bpf_get_ns_current_pid_tgid(namespace.device, namespace.inode, &mut ids, size)
+            };
+            (error == 0).then_some(Seed {
+                namespace: slot as u32,
+                tid: ids.pid,
             })
+        })
     }
 }
 
