@@ -17,6 +17,7 @@ pub mod image;
 pub mod process;
 
 pub mod trace;
+pub mod unwind;
 
 pub mod profile;
 

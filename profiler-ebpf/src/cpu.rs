@@ -29,4 +29,6 @@ pub enum Word {
     TaskUntracked,
     /// `CLOCK_MONOTONIC` at the last context switch.
     SwitchedInNs,
+    /// Stacks that were handed to the agent.
+    Handovers,
 }

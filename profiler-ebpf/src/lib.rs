@@ -9,3 +9,4 @@ pub mod filter;
 pub mod lineage;
 #[cfg(not(target_arch = "bpf"))]
 pub mod objects;
+pub mod unwind;

@@ -4,9 +4,12 @@
 #[repr(C, align(8))]
 struct Aligned<T: ?Sized>(T);
 
-static SAMPLER_X86_64: &Aligned<[u8]> = &Aligned(*include_bytes!("../objects/sampler-x86_64.o"));
-
 /// The sampler's object for this architecture, if there is one.
 pub fn sampler() -> Option<&'static [u8]> {
-    cfg!(target_arch = "x86_64").then_some(&SAMPLER_X86_64.0)
+    static OBJECT: &Aligned<[u8]> = cfg_select! {
+        target_arch = "x86_64" => &Aligned(*include_bytes!("../objects/sampler-x86_64.o")),
+        target_arch = "aarch64" => &Aligned(*include_bytes!("../objects/sampler-aarch64.o")),
+        _ => &Aligned([]),
+    };
+    (!OBJECT.0.is_empty()).then_some(&OBJECT.0)
 }

@@ -8,3 +8,4 @@ pub mod host;
 pub mod reference;
 pub mod rig;
 pub mod scrape;
+pub mod stacks;

@@ -11,7 +11,7 @@ use crate::process::{cargo, cargo_home, executables, run, workspace};
 use crate::setup;
 
 /// The bytecode is portable, but the layout of the registers in a program's context is not.
-pub const ARCHITECTURES: &[&str] = &["x86_64"];
+pub const ARCHITECTURES: &[&str] = &["x86_64", "aarch64"];
 
 const CARGO_FLAGS: &[&str] = &[
     "--package=profiler-ebpf",

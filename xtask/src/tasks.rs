@@ -23,6 +23,14 @@ const TRACING: &[Package] = &[
     ("gzip", "gzip"),
 ];
 
+/// Programs whose stacks are unwound and named.
+const PROFILED: &[Package] = &[
+    ("git", "git"),
+    ("golang-go", "go"),
+    ("nodejs", "node"),
+    ("redis-tools", "redis-benchmark"),
+];
+
 /// What boots a guest and builds its test PMU.
 const GUESTS: &[Package] = &[
     ("qemu-system-x86", "qemu-system-x86_64"),
@@ -42,7 +50,7 @@ pub fn run_agent(arguments: Vec<OsString>) -> Result<()> {
 
 /// Installs what the tests need, and runs them as root.
 pub fn test(arguments: Vec<OsString>) -> Result<()> {
-    setup::install(&[COMPILER, TRACING, GUESTS, &[("git", "git")]].concat())?;
+    setup::install(&[COMPILER, TRACING, GUESTS, PROFILED].concat())?;
     let path = setup::unpack(("prometheus", "promtool"))?;
     let mut test = cargo(&["test", "--workspace"]);
     test.env("PATH", &path);

@@ -1,7 +1,12 @@
 //! Live capture: the eBPF programs, the perf events of every CPU, and the thread that drains them.
 
 mod counts;
+mod event;
+mod format;
+mod handover;
+mod kernel_support;
 mod lineage;
+mod object;
 mod privileges;
 mod program;
 mod reader;
@@ -18,11 +23,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 pub use counts::Counts;
+pub use event::SampledEvent;
 pub use lineage::can_list_children;
 pub use privileges::check_privileges;
 pub use reader::Stopper;
 pub use scope::Scope;
-pub use settings::{Sampling, TraceMode, TraceWindows};
+pub use settings::{Sampling, TraceMode, TraceWindows, Unwinding};
 pub use stream::{Status, Stream};
 pub use trace_group::TracePmu;
 
@@ -49,7 +55,7 @@ impl Capture {
         check_privileges()?;
         let limits = Limits::raise();
         let mut tracer = Tracer::new(sampling)?;
-        let mut program = Program::load(scope)?;
+        let mut program = Program::load(scope, sampling.unwinding)?;
         let rings = Rings::open(&mut program, sampling, tracer.snapshot_size())?;
         tracer.start(&mut program, &rings)?;
         rings.enable()?;
@@ -64,6 +70,16 @@ impl Capture {
     /// Whether trace snapshots may come.
     pub fn may_trace(&self) -> bool {
         self.tracer.snapshot_size().is_some()
+    }
+
+    /// Why the agent unwinds every stack, where it was not asked to.
+    pub fn fallback_reason(&self) -> Option<&anyhow::Error> {
+        self.program.fallback_reason.as_ref()
+    }
+
+    /// The memory of the unwind tables that eBPF reads, if it unwinds.
+    pub fn tables(&self) -> Result<Option<crate::sys::SharedMemory>> {
+        self.program.tables()
     }
 
     /// Starts `command`, which is in the scope from its exec on. [`Scope::command`] must be set.

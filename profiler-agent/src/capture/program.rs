@@ -4,27 +4,25 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use aya::maps::{CgroupArray, HashMap, Map, MapData};
+use aya::Ebpf;
+use aya::maps::{CgroupArray, HashMap, Map, MapData, RingBuf};
 use aya::programs::raw_trace_point::RawTracePointLink;
-use aya::programs::{PerfEvent as PerfEventProgram, ProgramError, RawTracePoint};
-use aya::{Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
+use profiler_ebpf::annotation::StackPage;
 use profiler_ebpf::cpu::{CpuState, Word};
 use profiler_ebpf::filter::{Filter, MAX_ALTERNATIVES};
-use profiler_ebpf::lineage::{Lineage, MAX_TASKS, Seed};
+use profiler_ebpf::lineage::{Lineage, Seed};
+use profiler_ebpf::unwind::tables;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{Counts, Scope, lineage};
+use super::kernel_support::check_kernel_unwinding;
+use super::object::{Plan, tracepoint};
+use super::{Counts, Scope, Unwinding, lineage};
+use crate::record::{NATIVE, address_mask};
 use crate::sys::{PerfEvent, SharedMemory};
-
-/// The programs that follow lineage, with their tracepoints. Removal is attached before insertion.
-const LINEAGE_PROGRAMS: [(&str, &str); 4] = [
-    ("on_free", "sched_process_free"),
-    ("on_exit", "sched_process_exit"),
-    ("on_exec", "sched_process_exec"),
-    ("on_new_task", "task_newtask"),
-];
 
 /// A perf event array, which holds a bpf-output event for each CPU.
 pub struct Outputs(HashMap<MapData, u32, i32>);
@@ -44,6 +42,10 @@ impl Outputs {
 
 pub struct Program {
     ebpf: Ebpf,
+    plan: Plan,
+    /// Why the agent unwinds every stack, if it was not asked to.
+    pub fallback_reason: Option<anyhow::Error>,
+    stacks: RingBuf<MapData>,
     logger: EbpfLogger<&'static dyn log::Log>,
     filter: Filter,
     filter_memory: SharedMemory,
@@ -57,9 +59,7 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn load(scope: &Scope) -> Result<Self> {
-        let object = profiler_ebpf::objects::sampler()
-            .context("sampling is not supported on this architecture")?;
+    pub fn load(scope: &Scope, unwinding: Unwinding) -> Result<Self> {
         let cpu_count =
             aya::util::nr_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
         let mut threads = 0;
@@ -67,22 +67,23 @@ impl Program {
             threads += 1;
             Ok(())
         })?;
-        let mut ebpf = EbpfLoader::new()
-            .btf(None)
-            .map_max_entries("CPUS", cpu_count as u32)
-            .map_max_entries("SEEDS", 2 * threads + 256)
-            .map_max_entries("TASKS", if scope.needs_lineage() { MAX_TASKS } else { 1 })
-            .load(object)
-            .context("loading the eBPF object")?;
-        sampler(&mut ebpf)?.load().map_err(refusal("on_sample"))?;
-        tracepoint(&mut ebpf, "on_switch")?
-            .load()
-            .map_err(refusal("on_switch"))?;
-        if scope.needs_lineage() {
-            for (name, _) in LINEAGE_PROGRAMS {
-                tracepoint(&mut ebpf, name)?.load().map_err(refusal(name))?;
+        let mut plan = Plan {
+            cpus: cpu_count as u32,
+            seeds: scope.needs_lineage().then_some(threads),
+            unwinds: unwinding != Unwinding::Agent,
+        };
+        let (mut ebpf, fallback_reason) = match plan
+            .unwinds
+            .then(check_kernel_unwinding)
+            .transpose()
+            .and_then(|_| plan.load())
+        {
+            Err(reason) if unwinding == Unwinding::Auto => {
+                plan.unwinds = false;
+                (plan.load()?, Some(reason))
             }
-        }
+            loaded => (loaded?, None),
+        };
 
         let logger = EbpfLogger::init(&mut ebpf)?;
         let mut take = |name| {
@@ -91,6 +92,9 @@ impl Program {
         };
         let mut program = Self {
             logger,
+            plan,
+            fallback_reason,
+            stacks: take("STACKS")?.try_into()?,
             filter: scope.filter(),
             filter_memory: SharedMemory::map(data(take("FILTER")?)?.fd(), size_of::<Filter>())?,
             cpus: SharedMemory::map(data(take("CPUS")?)?.fd(), cpu_count * size_of::<CpuState>())?,
@@ -104,17 +108,59 @@ impl Program {
         };
         program.write_filter();
         program.refresh_cgroups()?;
-        if scope.needs_lineage() {
-            program.follow_lineage(scope)?;
-        }
+        program.follow_tasks(scope)?;
         Ok(program)
+    }
+
+    /// Whether eBPF unwinds, and not the agent.
+    pub fn unwinds(&self) -> bool {
+        self.plan.unwinds
+    }
+
+    /// Maps the unwind tables, if eBPF has any.
+    pub fn tables(&self) -> Result<Option<SharedMemory>> {
+        let Some(Map::Array(map)) = self.ebpf.map("TABLES").filter(|_| self.unwinds()) else {
+            return Ok(None);
+        };
+        let memory = SharedMemory::map(map.fd(), tables::WORDS as usize * 8)
+            .context("mapping the unwind tables")?;
+        memory.store(
+            tables::ADDRESS_MASK as usize,
+            &[address_mask(&NATIVE, (&raw const memory).addr() as u64)],
+        );
+        Ok(Some(memory))
+    }
+
+    /// The descriptor that becomes readable when a stack has been handed over.
+    pub fn stacks_fd(&self) -> BorrowedFd<'_> {
+        self.stacks.as_fd()
+    }
+
+    /// The pages of the stacks that have been handed over.
+    pub fn drain_stacks(&mut self) -> Vec<StackPage> {
+        let mut pages = Vec::new();
+        // A page that another CPU is still writing hides those behind it, which may be needed now.
+        let deadline = Instant::now() + Duration::from_millis(5);
+        loop {
+            while let Some(entry) = self.stacks.next() {
+                pages.extend(bytemuck::try_pod_read_unaligned::<StackPage>(&entry));
+            }
+            let has_more = poll(
+                &mut [PollFd::new(&self.stacks, PollFlags::IN)],
+                Some(&Timespec::default()),
+            );
+            if has_more != Ok(1) || Instant::now() > deadline {
+                break;
+            }
+        }
+        pages
     }
 
     /// The program for `PERF_EVENT_IOC_SET_BPF`.
     pub fn sampler_fd(&self) -> Result<BorrowedFd<'_>> {
         Ok(self
             .ebpf
-            .program("on_sample")
+            .program(self.plan.sampler())
             .context("the eBPF object has no sampler")?
             .fd()?
             .as_fd())
@@ -184,8 +230,8 @@ impl Program {
         };
     }
 
-    fn follow_lineage(&mut self, scope: &Scope) -> Result<()> {
-        for (name, event) in LINEAGE_PROGRAMS {
+    fn follow_tasks(&mut self, scope: &Scope) -> Result<()> {
+        for (name, event) in self.plan.task_programs() {
             let attached = tracepoint(&mut self.ebpf, name)?.attach(event);
             attached.with_context(|| format!("attaching to the tracepoint {event}"))?;
         }
@@ -241,45 +287,6 @@ impl Program {
         self.filter_memory
             .store(0, bytemuck::cast_slice(&[self.filter]));
     }
-}
-
-/// A verifier's log has thousands of lines, with kernel addresses. Its verdict is near the end.
-fn refusal(name: &str) -> impl Fn(ProgramError) -> anyhow::Error {
-    move |error| {
-        let cause = match error {
-            ProgramError::LoadError {
-                io_error,
-                verifier_log,
-            } => {
-                let log = verifier_log.to_string();
-                log::debug!("{log}");
-                let is_statistic = |line: &str| {
-                    ["processed ", "verification time", "stack depth"]
-                        .iter()
-                        .any(|start| line.starts_with(start))
-                };
-                log.lines()
-                    .rfind(|line| !is_statistic(line))
-                    .map_or(anyhow!(io_error), |verdict| anyhow!("{verdict}"))
-            }
-            error => error.into(),
-        };
-        cause.context(format!("this kernel refused the eBPF program {name}"))
-    }
-}
-
-fn sampler(ebpf: &mut Ebpf) -> Result<&mut PerfEventProgram> {
-    Ok(ebpf
-        .program_mut("on_sample")
-        .context("the eBPF object has no sampler")?
-        .try_into()?)
-}
-
-fn tracepoint<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint> {
-    Ok(ebpf
-        .program_mut(name)
-        .with_context(|| format!("the eBPF object has no program {name}"))?
-        .try_into()?)
 }
 
 fn data(map: Map) -> Result<MapData> {

@@ -14,8 +14,9 @@ use super::stream::{Batch, Status, Stream};
 use super::{Capture, Counts};
 use crate::record::split;
 
-/// Samples are dropped while this many bytes wait for the next stage, and sideband at twice as many.
-const QUEUE_BYTES: usize = 16 << 20;
+/// While this many bytes wait for the next stage, handed-over stacks are dropped. Samples are dropped
+/// at twice as many, and sideband at three times.
+const QUEUE_BYTES: usize = 12 << 20;
 /// How often the clocks are asked how many samples there should have been.
 const AUDIT_PERIOD: Duration = Duration::from_secs(10);
 
@@ -87,9 +88,11 @@ impl Reader {
         }
     }
 
-    /// Sleeps until `deadline` or until a ring is filling up. Returns whether to stop.
+    /// Sleeps until `deadline` or until a ring is filling up, or a stack is handed over. Returns whether to stop.
     fn wait(&self, stopped: &PipeReader, deadline: Instant) -> Result<bool> {
-        let fds = std::iter::once(stopped.as_fd()).chain(self.capture.rings.fds());
+        let fds = [stopped.as_fd(), self.capture.program.stacks_fd()]
+            .into_iter()
+            .chain(self.capture.rings.fds());
         let mut fds: Vec<_> = fds
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
@@ -113,6 +116,8 @@ impl Reader {
     fn send(&mut self, is_last: bool) {
         // The second round lets everything in the first be released without waiting for a tick.
         let mut rounds = [self.capture.rings.drain(), self.capture.rings.drain()];
+        // A stack's pages are written before its sample, so these are all that the rounds need.
+        let mut stack_pages = self.capture.program.drain_stacks();
         self.capture.program.read_counts(&mut self.counts);
 
         let queued = if is_last {
@@ -120,13 +125,16 @@ impl Reader {
         } else {
             self.queued.load(Ordering::Relaxed)
         };
-        for round in rounds.iter_mut().filter(|_| queued > QUEUE_BYTES) {
+        if queued > QUEUE_BYTES {
+            stack_pages = Vec::new();
+        }
+        for round in rounds.iter_mut().filter(|_| queued > 2 * QUEUE_BYTES) {
             let samples = std::mem::take(&mut round.samples);
             self.counts.queue_full += split(&samples)
                 .filter(|(header, _)| header.kind == PERF_RECORD_SAMPLE)
                 .count() as u64;
         }
-        if queued > 2 * QUEUE_BYTES {
+        if queued > 3 * QUEUE_BYTES {
             self.sideband_dropped += rounds
                 .iter()
                 .map(|round| split(&round.sideband).count() as u64)
@@ -135,6 +143,8 @@ impl Reader {
         }
         let batch = Batch {
             rounds,
+            stack_pages,
+            time: Instant::now(),
             events: self.capture.tracer.events(),
             status: Status {
                 counts: self.counts,

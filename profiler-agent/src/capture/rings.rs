@@ -3,20 +3,16 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result, anyhow};
-use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
+use perf_event_open_sys::bindings::perf_event_attr as Attr;
 
 use super::Sampling;
+use super::event::CorePmus;
+use super::format::Format;
 use super::program::Program;
-use crate::record::{Event, Events, Layout};
+use crate::record::Events;
 use crate::sys::{PerfEvent, Ring};
 
-const COMMON_FIELDS: u32 =
-    abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME;
-pub const PLAIN_FIELDS: u32 = COMMON_FIELDS | abi::PERF_SAMPLE_RAW;
-
 const SIDEBAND_RING_SIZE: usize = 128 << 10;
-/// The size of a sample with a deep stack and no trace.
-const LARGE_SAMPLE: usize = 1 << 10;
 
 pub struct Cpu {
     pub number: u32,
@@ -37,7 +33,10 @@ pub struct Rings {
     pub cpus: Vec<Cpu>,
     /// The events that never close.
     pub events: Events,
-    period_ns: u64,
+    /// The format of samples without trace.
+    pub format: Format,
+    /// The period of the sampled event, if it is a clock.
+    period_ns: Option<u64>,
 }
 
 impl Rings {
@@ -48,21 +47,25 @@ impl Rings {
         snapshot_size: Option<u32>,
     ) -> Result<Self> {
         // Room for an eighth of a second, in case the reader is slow to get a CPU.
-        let sample = LARGE_SAMPLE + snapshot_size.unwrap_or(0) as usize;
+        let format = Format::samples(&sampling.event, !program.unwinds());
+        let sample = format.with_trace(snapshot_size.unwrap_or(0)).large_sample();
         let ring_size =
             (sample * (sampling.frequency as usize / 8).max(8)).clamp(64 << 10, 4 << 20);
 
         let mut rings = Self {
             cpus: Vec::new(),
             events: Events::default(),
-            period_ns: sampling.period_ns(),
+            format,
+            period_ns: sampling.event.counts_time().then(|| sampling.period_ns()),
         };
-        let plain = rings.events.add(sample_event(PLAIN_FIELDS));
-        let sideband = rings.events.add(sample_event(COMMON_FIELDS));
+        let plain = rings.events.add(rings.format.event());
+        let sideband = rings.events.add(Format::sideband().event());
+        let cores = CorePmus::find()?;
         for number in
             aya::util::online_cpus().map_err(|(path, error)| anyhow!(error).context(path))?
         {
-            let cpu = Cpu::open(number, program, rings.period_ns, ring_size);
+            let clock = sampling.event.open(number, sampling.frequency, &cores)?;
+            let cpu = Cpu::open(number, clock, program, &rings.format, ring_size);
             let cpu = cpu.with_context(|| format!("setting up CPU {number}"))?;
             rings.events.bind(cpu.samples.event().id()?, plain);
             rings.events.bind(cpu.sideband.event().id()?, sideband);
@@ -103,14 +106,25 @@ impl Rings {
 
     /// The least number of overflows that the clocks have had. This interrupts every CPU.
     pub fn overflows_due(&self) -> u64 {
-        let due = |cpu: &Cpu| (cpu.clock.count().unwrap_or(0) / self.period_ns).saturating_sub(1);
+        let due = |cpu: &Cpu| {
+            self.period_ns.map_or(0, |period| {
+                (cpu.clock.count().unwrap_or(0) / period).saturating_sub(1)
+            })
+        };
         self.cpus.iter().map(due).sum()
     }
 }
 
 impl Cpu {
-    fn open(number: u32, program: &mut Program, period_ns: u64, ring_size: usize) -> Result<Self> {
-        let mut attr = software(abi::PERF_COUNT_SW_DUMMY, COMMON_FIELDS);
+    fn open(
+        number: u32,
+        clock: PerfEvent,
+        program: &mut Program,
+        format: &Format,
+        ring_size: usize,
+    ) -> Result<Self> {
+        let mut attr = Format::sideband().attr();
+        attr.set_ksymbol(1);
         attr.set_mmap(1);
         attr.set_mmap2(1);
         attr.set_comm(1);
@@ -119,14 +133,10 @@ impl Cpu {
         let sideband =
             ring(attr, number, SIDEBAND_RING_SIZE).context("opening the event for process life")?;
 
-        let attr = software(abi::PERF_COUNT_SW_BPF_OUTPUT, PLAIN_FIELDS);
+        let attr = format.attr();
         let samples = ring(attr, number, ring_size).context("opening the output event")?;
         program.plain_outputs.insert(number, samples.event())?;
 
-        let mut attr = software(abi::PERF_COUNT_SW_CPU_CLOCK, 0);
-        attr.sample_period = period_ns;
-        attr.set_disabled(1);
-        let clock = PerfEvent::open(attr, number, None).context("opening cpu-clock")?;
         clock
             .set_bpf(program.sampler_fd()?)
             .context("attaching the eBPF sampler")?;
@@ -137,34 +147,6 @@ impl Cpu {
             sideband,
         })
     }
-}
-
-/// The description of the records of an event with these `fields`.
-pub fn sample_event(fields: u32) -> Event {
-    Event {
-        name: "cpu-clock".into(),
-        layout: Layout {
-            sample_type: fields.into(),
-            sample_id_all: true,
-            ..Layout::default()
-        },
-        counts_time: true,
-        period: 0,
-        annotated: fields & abi::PERF_SAMPLE_RAW != 0,
-    }
-}
-
-/// A software event whose records have these `fields`.
-pub fn software(config: u32, fields: u32) -> Attr {
-    let mut attr = Attr {
-        type_: abi::PERF_TYPE_SOFTWARE,
-        config: config.into(),
-        sample_type: fields.into(),
-        ..Attr::default()
-    };
-    attr.sample_period = 1;
-    attr.set_sample_id_all(1);
-    attr
 }
 
 fn ring(mut attr: Attr, cpu: u32, size: usize) -> Result<Ring> {

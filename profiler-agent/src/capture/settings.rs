@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use super::SampledEvent;
+
 /// When to take hardware-trace snapshots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum TraceMode {
@@ -13,6 +15,17 @@ pub enum TraceMode {
     On,
     /// Never
     Off,
+}
+
+/// Where user stacks are unwound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Unwinding {
+    /// In the kernel where that is safe, and else in the agent
+    Auto,
+    /// In the kernel, or fail
+    Kernel,
+    /// In the agent, from a copy of each sample's stack
+    Agent,
 }
 
 /// Tracing in short windows, which leaves the PMU to others in between.
@@ -25,8 +38,12 @@ pub struct TraceWindows {
 }
 
 /// The sampling flags.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Sampling {
+    /// What is sampled.
+    pub event: SampledEvent,
+    /// Where stacks are unwound.
+    pub unwinding: Unwinding,
     /// Samples per second of CPU time.
     pub frequency: u32,
     /// When to trace.
@@ -35,6 +52,19 @@ pub struct Sampling {
     pub windows: Option<TraceWindows>,
     /// The bytes of trace in each sample.
     pub aux_sample_size: u64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            event: SampledEvent::default(),
+            unwinding: Unwinding::Auto,
+            frequency: 97,
+            trace: TraceMode::Auto,
+            windows: None,
+            aux_sample_size: 8 << 10,
+        }
+    }
 }
 
 impl Sampling {

@@ -3,11 +3,14 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use anyhow::Result;
 use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
+use profiler_ebpf::annotation::StackPage;
 
 use super::Counts;
+use super::handover::Handovers;
 use super::rings::Round;
 use crate::record::{Events, Header, Orderer, Record, split};
 
@@ -22,6 +25,9 @@ pub struct Status {
 
 pub struct Batch {
     pub rounds: [Round; 2],
+    pub stack_pages: Vec<StackPage>,
+    /// When the rings were drained.
+    pub time: Instant,
     pub events: Arc<Events>,
     pub status: Status,
     /// Sideband records before this batch for which the queue had no room.
@@ -32,6 +38,7 @@ pub struct Batch {
 impl Batch {
     pub fn size(&self) -> usize {
         size_of::<Self>()
+            + size_of_val(&self.stack_pages[..])
             + self
                 .rounds
                 .iter()
@@ -46,6 +53,7 @@ pub struct Stream {
     queued: Arc<AtomicUsize>,
     reader: JoinHandle<Result<()>>,
     orderer: Orderer,
+    handovers: Handovers,
     counts: Counts,
 }
 
@@ -60,6 +68,7 @@ impl Stream {
             queued,
             reader,
             orderer: Orderer::default(),
+            handovers: Handovers::default(),
             counts: Counts::default(),
         }
     }
@@ -83,15 +92,18 @@ impl Stream {
             counts.sideband_lost += batch.sideband_dropped;
             consume(Record::SidebandLost);
         }
+        self.handovers.add(&batch.stack_pages, batch.time);
         let mut release = |record: &[u8]| match batch.events.parse(record) {
             Ok(Some(Record::Lost(count))) => {
                 counts.sideband_lost += count;
                 consume(Record::SidebandLost);
             }
-            Ok(Some(record)) => {
-                counts.kept += u64::from(matches!(record, Record::Sample(_)));
-                consume(record);
+            Ok(Some(Record::Sample(mut sample))) => {
+                counts.kept += 1;
+                self.handovers.attach(&mut sample);
+                consume(Record::Sample(sample));
             }
+            Ok(Some(record)) => consume(record),
             Ok(None) => {}
             Err(_) if Header::parse(record).is_ok_and(|header| is_sample(&header)) => {
                 counts.malformed += 1
@@ -110,6 +122,7 @@ impl Stream {
         if batch.is_last {
             self.orderer.finish(&mut release);
         }
+        self.handovers.expire(batch.time);
         self.queued.fetch_sub(batch.size(), Ordering::Relaxed);
         self.counts = counts;
         Some(Status {

@@ -4,13 +4,12 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
+use perf_event_open_sys::bindings::perf_event_attr as Attr;
 
-use super::rings::{Cpu, PLAIN_FIELDS, software};
+use super::format::Format;
+use super::rings::Cpu;
 use crate::record::TscClock;
 use crate::sys::{PerfEvent, Ring};
-
-pub const TRACE_FIELDS: u32 = PLAIN_FIELDS | abi::PERF_SAMPLE_AUX;
 
 const SYSFS: &str = "/sys/bus/event_source/devices/intel_pt";
 
@@ -61,7 +60,7 @@ pub struct TraceGroup {
 
 impl TraceGroup {
     /// Opens the group, stopped. Its samples go to the permanent ring of `cpu`.
-    pub fn open(pmu: TracePmu, cpu: &Cpu, snapshot_size: u32) -> Result<Self> {
+    pub fn open(pmu: TracePmu, cpu: &Cpu, format: &Format) -> Result<Self> {
         let mut attr = Attr {
             type_: pmu.kind,
             config: pmu.config,
@@ -79,12 +78,11 @@ impl TraceGroup {
             }
         })?;
         let mut leader = Ring::map(leader, 0).context("mapping the ring of intel_pt")?;
+        let attr = format.attr();
         leader
-            .map_aux(2 * snapshot_size as usize)
+            .map_aux(2 * attr.aux_sample_size as usize)
             .context("mapping the trace buffer")?;
 
-        let mut attr = software(abi::PERF_COUNT_SW_BPF_OUTPUT, TRACE_FIELDS);
-        attr.aux_sample_size = snapshot_size;
         let member = PerfEvent::open(attr, cpu.number, Some(leader.event()));
         let member = member.context("the kernel refused AUX sampling of intel_pt")?;
         member

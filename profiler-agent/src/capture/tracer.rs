@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use aya::programs::raw_trace_point::RawTracePointLink;
 
 use super::program::Program;
-use super::rings::{Rings, sample_event};
-use super::trace_group::{TRACE_FIELDS, TraceGroup, TracePmu};
+use super::rings::Rings;
+use super::trace_group::{TraceGroup, TracePmu};
 use super::{Sampling, TraceMode, TraceWindows};
 use crate::record::{AuxQueue, Events};
 
@@ -119,10 +119,11 @@ impl Tracer {
     }
 
     fn open_window(&mut self, pmu: TracePmu, program: &mut Program, rings: &Rings) -> Result<()> {
+        let format = rings.format.with_trace(self.snapshot_size);
         let groups = rings
             .cpus
             .iter()
-            .map(|cpu| TraceGroup::open(pmu, cpu, self.snapshot_size));
+            .map(|cpu| TraceGroup::open(pmu, cpu, &format));
         let groups = groups.collect::<Result<Vec<_>>>()?;
         let ids = rings
             .cpus
@@ -133,7 +134,7 @@ impl Tracer {
 
         let mut events = rings.events.clone();
         events.clock = groups.first().map(TraceGroup::clock).transpose()?;
-        let traced = events.add(sample_event(TRACE_FIELDS));
+        let traced = events.add(format.event());
         for &(id, cpu) in self.last_ids.iter().chain(&ids) {
             events.bind(id, traced);
             events.route(

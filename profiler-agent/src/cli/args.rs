@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use crate::capture::{Sampling, Scope, TraceMode, TraceWindows};
+use crate::capture::{SampledEvent, Sampling, Scope, TraceMode, TraceWindows, Unwinding};
 
 #[derive(Args)]
 #[command(
@@ -47,6 +47,12 @@ pub struct SamplingArgs {
     /// Samples per second of CPU time
     #[arg(long, short = 'F', value_name = "HZ", default_value_t = 97)]
     frequency: u32,
+    /// What to sample: one of perf's generic events, or a raw code such as r01c2
+    #[arg(long, short, value_name = "NAME", default_value = "cpu-clock")]
+    event: SampledEvent,
+    /// Where user stacks are unwound
+    #[arg(long, value_name = "WHERE", default_value = "auto")]
+    unwind: Unwinding,
     /// When to take a snapshot of hardware trace with each sample
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     trace: TraceMode,
@@ -58,6 +64,8 @@ pub struct SamplingArgs {
 impl SamplingArgs {
     pub fn sampling(&self, windows: Option<TraceWindows>) -> Sampling {
         Sampling {
+            event: self.event.clone(),
+            unwinding: self.unwind,
             frequency: self.frequency,
             trace: self.trace,
             windows,

@@ -19,6 +19,7 @@ use crate::output::{About, Format};
 use crate::perf_data::PerfData;
 use crate::profile::Profile;
 use crate::text::printable;
+use crate::unwind::Store;
 
 #[derive(Args)]
 pub struct Decode {
@@ -56,7 +57,7 @@ impl Decode {
             symfs: self.symfs,
             build_ids: data.origin().build_ids.clone(),
         };
-        let (mut profile, ending) = report.build(source, |builder| {
+        let (mut profile, ending) = report.build(source, Store::new(None)?, |builder| {
             let ending = data
                 .read(|record| builder.add(record))
                 .with_context(cannot_read)?;

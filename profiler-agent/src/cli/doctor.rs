@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::capture::{
-    Capture, Sampling, Scope, TraceMode, TracePmu, can_list_children, check_privileges,
+    Capture, Sampling, Scope, TraceMode, TracePmu, Unwinding, can_list_children, check_privileges,
 };
 use crate::cgroup::Hierarchy;
 use crate::image::{Kernel, Source};
@@ -23,6 +23,7 @@ struct Check {
 pub fn execute() -> Result<ExitCode> {
     let checks = [
         sampling(),
+        kernel_unwinding(),
         kernel_names(),
         other_users(),
         children(),
@@ -57,7 +58,7 @@ pub fn execute() -> Result<ExitCode> {
     })
 }
 
-fn try_capture(trace: TraceMode) -> Result<()> {
+fn try_capture(trace: TraceMode, unwinding: Unwinding) -> Result<()> {
     // A scope that waits for a command, which never comes.
     let scope = Scope {
         command: true,
@@ -68,8 +69,8 @@ fn try_capture(trace: TraceMode) -> Result<()> {
         &Sampling {
             frequency: 1,
             trace,
-            windows: None,
-            aux_sample_size: 4096,
+            unwinding,
+            ..Sampling::default()
         },
     )
     .map(drop)
@@ -78,7 +79,7 @@ fn try_capture(trace: TraceMode) -> Result<()> {
 fn sampling() -> Check {
     Check {
         name: "sampling",
-        finding: try_capture(TraceMode::Off)
+        finding: try_capture(TraceMode::Off, Unwinding::Auto)
             .map(|()| "the eBPF programs load and attach to cpu-clock on every CPU".into()),
         remedy: match check_privileges() {
             Ok(()) => {
@@ -86,6 +87,15 @@ fn sampling() -> Check {
             }
             Err(_) => "Run as root. `decode` works without privileges.",
         },
+    }
+}
+
+fn kernel_unwinding() -> Check {
+    Check {
+        name: "fast unwinding",
+        finding: try_capture(TraceMode::Off, Unwinding::Kernel)
+            .map(|()| "eBPF unwinds user stacks".into()),
+        remedy: "It takes Linux 5.17 or later, with BTF. Until then the agent unwinds a copy of each stack.",
     }
 }
 
@@ -143,7 +153,7 @@ fn hardware_trace() -> Check {
             "It takes an Intel CPU from Broadwell on, and in a VM a host that passes PT through. Sampling works without it.",
         ),
         Ok(_) => (
-            try_capture(TraceMode::On),
+            try_capture(TraceMode::On, Unwinding::Auto),
             "It needs sampling to work, a stable TSC, and no other user of Intel PT, such as perf or another agent.",
         ),
     };

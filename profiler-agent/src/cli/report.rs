@@ -8,6 +8,7 @@ use clap::Args;
 use crate::image::Source;
 use crate::output::{About, BranchLines, Destination, Format};
 use crate::profile::{Builder, Profile};
+use crate::unwind::Store;
 
 #[derive(Args)]
 #[command(next_help_heading = "Output")]
@@ -54,12 +55,14 @@ impl Report {
     pub fn build<T>(
         &mut self,
         source: Source,
+        store: Store,
         feed: impl FnOnce(&mut Builder<'_>) -> Result<(Profile, T)>,
     ) -> Result<(Profile, T)> {
         let mut lines = BranchLines::new(self.destination.writer());
         let mut write = |from, to| lines.write(from, to);
         let built = feed(&mut Builder::new(
             source,
+            store,
             (self.format == Format::Branches).then_some(&mut write),
         ))?;
         lines.finish().context("writing the branches")?;

@@ -15,6 +15,7 @@ use crate::image::Source;
 use crate::metrics::{Metrics, serve};
 use crate::profile::Builder;
 use crate::text::printable;
+use crate::unwind::Store;
 
 /// How old the metrics can be.
 const TICK: Duration = Duration::from_millis(500);
@@ -65,16 +66,22 @@ impl Run {
             period: self.trace_period,
         };
         let scope = self.scope.scope(false);
-        let capture = Capture::open(&scope, &self.sampling.sampling(Some(windows)))?;
+        let sampling = self.sampling.sampling(Some(windows));
+        let capture = Capture::open(&scope, &sampling)?;
+        if let Some(reason) = capture.fallback_reason() {
+            log::info!("unwinding every stack in the agent, which costs more: {reason:#}");
+        }
+        let store = Store::new(capture.tables()?)?;
         let metrics = Arc::new(Mutex::new(Metrics::new(
             self.max_series,
             &watched,
+            &sampling.event,
             capture.may_trace(),
         )?));
         let (stream, stopper) = capture.stream(TICK)?;
         let mut worker = tokio::task::spawn_blocking({
             let metrics = Arc::clone(&metrics);
-            move || aggregate(stream, &metrics)
+            move || aggregate(stream, store, &metrics)
         });
         log::info!(
             "serving metrics at http://{}/metrics",
@@ -98,8 +105,8 @@ impl Run {
     }
 }
 
-fn aggregate(mut stream: Stream, metrics: &Mutex<Metrics>) -> Result<()> {
-    let (mut builder, mut next_update) = (Builder::new(Source::Live, None), Instant::now());
+fn aggregate(mut stream: Stream, store: Store, metrics: &Mutex<Metrics>) -> Result<()> {
+    let (mut builder, mut next_update) = (Builder::new(Source::Live, store, None), Instant::now());
     while let Some(status) = stream.next_batch(|record| builder.add(record)) {
         let now = Instant::now();
         // Full rings make batches come faster than ticks.

@@ -16,11 +16,12 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::args::{SamplingArgs, ScopeArgs, duration};
 use super::report::{OutputArgs, Report};
 use super::stop::{StopSignals, pids_end};
-use crate::capture::{Capture, Counts, Scope, Stream, TraceMode, TracePmu};
+use crate::capture::{Capture, Counts, SampledEvent, Scope, Stream, TraceMode, TracePmu};
 use crate::image::Source;
 use crate::output::{About, Format};
 use crate::profile::Profile;
 use crate::text::printable;
+use crate::unwind::Store;
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// How soon the files of a new process are opened, and how often progress is shown.
@@ -68,8 +69,10 @@ impl Snapshot {
         let progress = duration
             .filter(|_| child.is_none())
             .map_or_else(ProgressBar::hidden, progress_bar);
+        let store = Store::new(capture.tables()?)?;
         let (stream, stopper) = capture.stream(TICK)?;
-        let mut worker = tokio::task::spawn_blocking(move || gather(stream, report, &progress));
+        let mut worker =
+            tokio::task::spawn_blocking(move || gather(stream, store, report, &progress));
         let (mut failed, mut status) = (None, None);
         tokio::select! {
             result = &mut worker => failed = Some(result),
@@ -105,7 +108,7 @@ impl Snapshot {
         report.write(
             &profile,
             &About {
-                title: title(&self.command, &scope),
+                title: title(&self.command, &scope, &sampling.event),
                 time,
                 counts: summary(&counts),
             },
@@ -150,10 +153,11 @@ async fn target_ends(child: Option<&mut Child>, scope: &Scope) -> Result<Option<
 
 fn gather(
     mut stream: Stream,
+    store: Store,
     mut report: Report,
     progress: &ProgressBar,
 ) -> Result<(Report, Profile, Counts)> {
-    let (profile, counts) = report.build(Source::Live, |builder| {
+    let (profile, counts) = report.build(Source::Live, store, |builder| {
         let mut counts = Counts::default();
         while let Some(status) = stream.next_batch(|record| builder.add(record)) {
             counts = status.counts;
@@ -230,7 +234,7 @@ fn summary(counts: &Counts) -> Map<String, Value> {
 }
 
 /// The command's arguments are left out: they may hold secrets, and flame graphs get shared.
-fn title(command: &[OsString], scope: &Scope) -> String {
+fn title(command: &[OsString], scope: &Scope, event: &SampledEvent) -> String {
     let mut parts: Vec<_> = command
         .iter()
         .take(1)
@@ -246,7 +250,12 @@ fn title(command: &[OsString], scope: &Scope) -> String {
     parts.extend(scope.comms.iter().map(|name| printable(name).to_string()));
     parts.extend(scope.uids.iter().map(|uid| format!("uid {uid}")));
     format!(
-        "CPU time of {}",
+        "{} of {}",
+        if event.counts_time() {
+            "CPU time"
+        } else {
+            &event.name
+        },
         if parts.is_empty() {
             "the whole machine".to_owned()
         } else {

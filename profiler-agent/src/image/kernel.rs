@@ -1,5 +1,6 @@
 //! Names for kernel addresses, from `/proc/kallsyms`.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::sync::Arc;
@@ -26,6 +27,8 @@ pub struct Kernel {
     /// A symbol and its address in a recording, which may be from another boot.
     reference: Option<(Box<[u8]>, u64)>,
     table: Option<Table>,
+    /// The end and the name of each piece of code that was announced, by its start.
+    announced: BTreeMap<u64, (u64, Arc<str>)>,
 }
 
 #[derive(Default)]
@@ -61,6 +64,7 @@ impl Kernel {
             is_running,
             reference: None,
             table: None,
+            announced: BTreeMap::new(),
         }
     }
 
@@ -83,9 +87,29 @@ impl Kernel {
         }
     }
 
+    /// Takes code that the kernel added, or removed if it has no `name`.
+    pub fn set_symbol(&mut self, range: std::ops::Range<u64>, name: Option<&[u8]>) {
+        match name {
+            Some(name) => {
+                _ = self
+                    .announced
+                    .insert(range.start, (range.end, demangle(name)))
+            }
+            None => _ = self.announced.remove(&range.start),
+        }
+    }
+
     /// The name of the function at `address`, and the address's distance from `_stext`, which does
     /// not give away where the kernel is.
     pub fn function(&mut self, address: u64) -> (Arc<str>, u64) {
+        if let Some((start, (_, name))) = self
+            .announced
+            .range(..=address)
+            .next_back()
+            .filter(|(_, (end, _))| address < *end)
+        {
+            return (name.clone(), address - start);
+        }
         let table = self.table();
         let address = address.wrapping_add(table.slide);
         let before = &table.functions[..table

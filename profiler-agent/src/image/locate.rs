@@ -56,6 +56,11 @@ impl FileKey {
         self.path.starts_with(b"/") && !self.path.starts_with(b"//")
     }
 
+    /// Whether there is an image behind it: a file or the vDSO.
+    pub fn has_image(&self) -> bool {
+        self.is_file() || *self.path == *VDSO
+    }
+
     /// The path without the kernel's note that the file was unlinked.
     pub(super) fn clean_path(&self) -> &[u8] {
         self.path.strip_suffix(b" (deleted)").unwrap_or(&self.path)

@@ -5,6 +5,7 @@
 
 mod demangle;
 mod elf;
+mod frames;
 mod kernel;
 mod locate;
 mod registry;
@@ -18,11 +19,12 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 pub use demangle::demangle;
+pub use elf::Elf;
+pub use frames::{Bytes, Description, Frames, Section};
 pub use kernel::Kernel;
 pub use locate::{FileKey, MappedAt, Source};
 pub use registry::Images;
 
-use elf::Elf;
 use symbols::Symbols;
 
 /// What outputs say about a file of code.
@@ -62,6 +64,7 @@ pub struct Image {
     /// `None` if the file could not be found, or is not the one that was mapped.
     file: Option<File>,
     elf: Option<Elf>,
+    frames: OnceCell<Frames>,
     symbols: OnceCell<Symbols>,
     names: RefCell<HashMap<u64, Arc<str>>>,
 }
@@ -80,6 +83,24 @@ impl Image {
             .unwrap_or(0)
     }
 
+    /// Its headers, if it is an ELF file.
+    pub fn elf(&self) -> Option<&Elf> {
+        self.elf.as_ref()
+    }
+
+    /// The index of its call frame information.
+    pub fn frames(&self) -> Option<&Frames> {
+        let (file, elf) = (self.file.as_ref()?, self.elf.as_ref()?);
+        Some(self.frames.get_or_init(|| Frames::read(file, elf)))
+    }
+
+    /// Visits the functions with call frame information that start within `range`, and the one before them.
+    pub fn visit_frames(&self, range: std::ops::Range<u64>, visit: impl FnMut(&Description<'_>)) {
+        if let (Some(file), Some(elf), Some(frames)) = (&self.file, &self.elf, self.frames()) {
+            frames.visit(file, elf, range, visit);
+        }
+    }
+
     /// The function that holds the file `offset`.
     pub fn function(&self, offset: u64) -> Function {
         let unnamed = |offset| format!("{}+{offset:#x}", self.module.file_name()).into();
@@ -95,7 +116,10 @@ impl Image {
             };
         };
         let symbols = self.symbols.get_or_init(|| Symbols::read(file, elf));
-        let Some(start) = symbols.start(offset) else {
+        let Some(start) = symbols.start(
+            offset,
+            self.frames().and_then(|frames| frames.start_before(offset)),
+        ) else {
             return Function {
                 name: unnamed(offset),
                 start: None,

@@ -98,6 +98,7 @@ impl Images {
             module,
             file,
             elf,
+            frames: Default::default(),
             symbols: Default::default(),
             names: Default::default(),
         });

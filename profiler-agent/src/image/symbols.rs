@@ -1,14 +1,13 @@
 //! Where the functions of an ELF file are. Their names stay in the file until they are asked for.
 
 use std::fs::File;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use object::LittleEndian as LE;
 use object::elf::{self, Sym32, Sym64};
 use object::read::elf::Sym;
 
-use super::elf::{Elf, SymbolTable};
+use super::elf::{Elf, SymbolTable, for_each};
 use crate::record::Cursor;
 
 /// Longer names are cut.
@@ -33,16 +32,11 @@ pub struct Symbols {
     /// Sorted by start, and by size within one start.
     named: Vec<Symbol>,
     strings_offsets: Vec<u64>,
-    /// The starts of all functions that have unwind rules, sorted. Stripping does not remove these.
-    starts: Vec<u32>,
 }
 
 impl Symbols {
     pub fn read(file: &File, elf: &Elf) -> Self {
-        let mut symbols = Self {
-            starts: function_starts(file, elf).unwrap_or_default(),
-            ..Self::default()
-        };
+        let mut symbols = Self::default();
         for table in &elf.symbol_tables {
             if elf.is_64_bit {
                 symbols.add::<Sym64<LE>>(file, elf, table);
@@ -58,13 +52,8 @@ impl Symbols {
         symbols
     }
 
-    /// The start of the function that holds `offset`.
-    pub fn start(&self, offset: u64) -> Option<u64> {
-        let unwound = self.starts[..self
-            .starts
-            .partition_point(|&start| u64::from(start) <= offset)]
-            .last();
-        let unwound = unwound.map(|&start| u64::from(start));
+    /// The start of the function that holds `offset`, given the last start before it that has unwind rules.
+    pub fn start(&self, offset: u64, unwound: Option<u64>) -> Option<u64> {
         let Some(symbol) =
             self.named[..self.named.partition_point(|symbol| symbol.start <= offset)].last()
         else {
@@ -111,7 +100,8 @@ impl Symbols {
                     .sections
                     .get(usize::from(entry.st_shndx(LE)))
                     .filter(|_| table.is_complete);
-                let limit = section.map_or(1, |section| section.end.saturating_sub(address));
+                let limit =
+                    section.map_or(1, |section| section.addresses.end.saturating_sub(address));
                 self.named.push(Symbol {
                     start,
                     size: u32::try_from(if size == 0 { limit } else { size }).unwrap_or(u32::MAX),
@@ -122,49 +112,5 @@ impl Symbols {
                 });
             }
         });
-    }
-}
-
-/// Reads the search table of `.eh_frame_hdr` (LSB 5.0, 10.6.2), in the one encoding that linkers use.
-fn function_starts(file: &File, elf: &Elf) -> Option<Vec<u32>> {
-    let (address, range) = elf.eh_frame_hdr.clone()?;
-    let mut encodings = [0; 4];
-    file.read_exact_at(&mut encodings, range.start)
-        .ok()
-        .filter(|()| encodings == [1, 0x1b, 0x03, 0x3b])?;
-    let mut starts = Vec::new();
-    for_each(
-        file,
-        range.start.checked_add(12)?..range.end,
-        |[start, _fde]: &[object::I32<LE>; 2]| {
-            let offset = elf.offset(address.wrapping_add_signed(start.get(LE).into()));
-            starts.extend(offset.and_then(|offset| u32::try_from(offset).ok()));
-        },
-    );
-    starts.sort_unstable();
-    Some(starts)
-}
-
-/// Visits a table in the file, a piece at a time, up to its end or to the file's.
-fn for_each<Entry: object::Pod>(file: &File, range: Range<u64>, mut visit: impl FnMut(&Entry)) {
-    /// A sparse file can claim a table of any size at no cost to its maker.
-    const MAX_ENTRIES: u64 = 1 << 24;
-    const PIECE: u64 = 2048;
-    let size = size_of::<Entry>();
-    let count = (range.end.saturating_sub(range.start) / size as u64).min(MAX_ENTRIES);
-    let mut words = vec![0u64; PIECE as usize * size / 8];
-    for first in (0..count).step_by(PIECE as usize) {
-        let bytes =
-            &mut bytemuck::cast_slice_mut(&mut words)[..PIECE.min(count - first) as usize * size];
-        if file
-            .read_exact_at(bytes, range.start + first * size as u64)
-            .is_err()
-        {
-            return;
-        }
-        object::pod::slice_from_all_bytes(bytes)
-            .unwrap_or_default()
-            .iter()
-            .for_each(&mut visit);
     }
 }

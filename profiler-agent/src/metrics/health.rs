@@ -6,12 +6,15 @@ use prometheus::{Counter, CounterVec, IntGauge, Registry};
 use crate::capture::Status;
 use crate::profile::Totals;
 use crate::trace::{Skip, TraceError};
+use crate::unwind::TRUNCATIONS;
 
 pub struct Health {
     seen: Counter,
     kept: Counter,
     filtered: CounterVec,
     lost: CounterVec,
+    unwound: CounterVec,
+    truncated: CounterVec,
     sideband_lost: Counter,
     tasks_untracked: Counter,
     snapshots: Counter,
@@ -24,7 +27,8 @@ pub struct Health {
 
 impl Health {
     /// The number of series.
-    pub const SERIES: usize = 8 + 2 * 5 + TraceError::ALL.len() + Skip::ALL.len();
+    pub const SERIES: usize =
+        10 + 2 * 5 + TRUNCATIONS.len() + TraceError::ALL.len() + Skip::ALL.len();
 
     pub fn new(
         registry: &Registry,
@@ -50,6 +54,15 @@ impl Health {
                 "Samples that the eBPF filter rejected.",
             )?,
             lost: by_cause("samples_lost_total", "Samples that were lost.")?,
+            unwound: family(
+                "stacks_unwound_total",
+                "Samples by where their unwinding ended: in the kernel or the agent.",
+                &["by"],
+            )?,
+            truncated: by_cause(
+                "stacks_truncated_total",
+                "Samples whose stack does not reach its root.",
+            )?,
             sideband_lost: single(
                 "process_records_lost_total",
                 "Lost mmap, exec, fork and exit records.",
@@ -104,6 +117,17 @@ impl Health {
         }
         self.tracing.set(status.tracing.into());
 
+        for (by, count) in [
+            ("kernel", totals.samples - totals.unwound_by_agent),
+            ("agent", totals.unwound_by_agent),
+        ] {
+            self.unwound.with_label_values(&[by]).inc_by(count as f64);
+        }
+        for ((_, cause), count) in TRUNCATIONS.iter().zip(totals.truncated) {
+            self.truncated
+                .with_label_values(&[cause])
+                .inc_by(count as f64);
+        }
         self.snapshots.inc_by(totals.aux_samples as f64);
         self.cut_calls.inc_by(totals.trace.cut_calls as f64);
         for cause in TraceError::ALL {

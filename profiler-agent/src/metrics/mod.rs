@@ -15,7 +15,7 @@ use prometheus::{CounterVec, Opts, Registry, TextEncoder};
 
 pub use server::serve;
 
-use crate::capture::Status;
+use crate::capture::{SampledEvent, Status};
 use crate::profile::Profile;
 use health::Health;
 use scrapers::Scrapers;
@@ -33,8 +33,10 @@ pub struct Metrics {
     workloads: Top<1>,
     functions: Top<1>,
     traced: Option<(Top<1>, Top<2>)>,
-    watched_seconds: CounterVec,
+    watched_totals: CounterVec,
     watched: Vec<String>,
+    /// How much of a sample's period makes one unit of its metrics.
+    periods_per_unit: f64,
     scrapers: Scrapers,
 }
 
@@ -51,7 +53,12 @@ impl Metrics {
     }
 
     /// Shares out `max_series`. Trace gets a part only if the agent `may_trace`.
-    pub fn new(max_series: usize, watched: &[String], may_trace: bool) -> Result<Self> {
+    pub fn new(
+        max_series: usize,
+        watched: &[String],
+        event: &SampledEvent,
+        may_trace: bool,
+    ) -> Result<Self> {
         Self::check(max_series, watched)?;
         let registry = Registry::new();
         let family = |name: &str, help: &str, labels: &[&str]| -> Result<CounterVec> {
@@ -63,14 +70,20 @@ impl Metrics {
         let ranked = max_series - Health::SERIES - watched.len();
         let share = |percent: usize| ranked * percent / 100;
 
+        // Other events than the clock say nothing of time, so they get names of their own.
+        let (unit, what) = if event.counts_time() {
+            ("cpu_seconds", "CPU time".to_owned())
+        } else {
+            ("events", format!("Events of the kind {}", event.name))
+        };
         let workloads = family(
-            "cpu_seconds_total",
-            "CPU time of the scope, estimated from samples.",
+            &format!("{unit}_total"),
+            &format!("{what} of the scope, estimated from samples."),
             by_workload,
         )?;
         let functions = family(
-            "function_cpu_seconds_total",
-            "CPU time in the hottest functions, without their callees.",
+            &format!("function_{unit}_total"),
+            &format!("{what} in the hottest functions, without their callees."),
             by_function,
         )?;
         let traced = || -> Result<_> {
@@ -94,9 +107,9 @@ impl Metrics {
                 Top::new([instructions, calls], 2, share(35)),
             ))
         };
-        let watched_seconds = family(
-            "watched_function_cpu_seconds_total",
-            "CPU time in a watched function and its callees.",
+        let watched_totals = family(
+            &format!("watched_function_{unit}_total"),
+            &format!("{what} in a watched function and its callees."),
             &["function"],
         )?;
         let mut watched = watched.to_vec();
@@ -104,14 +117,15 @@ impl Metrics {
         watched.dedup();
         watched
             .iter()
-            .for_each(|function| _ = watched_seconds.with_label_values(&[function]));
+            .for_each(|function| _ = watched_totals.with_label_values(&[function]));
         Ok(Self {
             workloads: Top::new([workloads], 1, share(15)),
             functions: Top::new([functions], 2, share(if may_trace { 40 } else { 85 })),
             traced: may_trace.then(traced).transpose()?,
             health: Health::new(&registry, family)?,
-            watched_seconds,
+            watched_totals,
             watched,
+            periods_per_unit: if event.counts_time() { 1e9 } else { 1.0 },
             registry,
             scrapers: Scrapers::default(),
         })
@@ -137,7 +151,7 @@ impl Metrics {
             profile
                 .stacks
                 .iter()
-                .map(|(stack, weight)| (stack, seconds(weight.period)))
+                .map(|(stack, weight)| (stack, [weight.period as f64 / self.periods_per_unit]))
         };
         self.workloads.update(
             stacks().map(|(stack, time)| (workload(stack.owner), time)),
@@ -199,9 +213,9 @@ impl Metrics {
             found.sort_unstable();
             found.dedup();
             for &position in found {
-                self.watched_seconds
+                self.watched_totals
                     .with_label_values(&[&self.watched[position]])
-                    .inc_by(weight.period as f64 / 1e9);
+                    .inc_by(weight.period as f64 / self.periods_per_unit);
             }
         }
     }

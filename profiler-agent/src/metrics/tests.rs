@@ -73,8 +73,9 @@ fn parse(text: &str) -> HashMap<String, f64> {
 fn under_churn_series_are_bounded_never_fall_and_add_up() {
     for seed in 0..4 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (limit, mut now) = (random.usize(80..200), Instant::now());
-        let mut metrics = Metrics::new(limit, &["f1".into()], true).unwrap();
+        let (limit, mut now) = (random.usize(90..200), Instant::now());
+        let mut metrics =
+            Metrics::new(limit, &["f1".into()], &SampledEvent::default(), true).unwrap();
         let mut last_seen = HashMap::<String, f64>::default();
         for step in 0..150 {
             let mut sample = || {
@@ -116,7 +117,10 @@ fn under_churn_series_are_bounded_never_fall_and_add_up() {
 
 #[test]
 fn a_new_hot_function_gets_a_series_at_once_and_idle_ones_expire() {
-    let (mut metrics, now) = (Metrics::new(500, &[], false).unwrap(), Instant::now());
+    let (mut metrics, now) = (
+        Metrics::new(500, &[], &SampledEvent::default(), false).unwrap(),
+        Instant::now(),
+    );
     let crowd: Vec<_> = (0..2000)
         .map(|index| ("app".to_owned(), vec![format!("f{index}")], 1))
         .collect();
@@ -145,7 +149,13 @@ fn a_new_hot_function_gets_a_series_at_once_and_idle_ones_expire() {
 
 #[test]
 fn a_watched_function_always_has_its_inclusive_time() {
-    let mut metrics = Metrics::new(500, &["walk".into(), "never".into()], false).unwrap();
+    let mut metrics = Metrics::new(
+        500,
+        &["walk".into(), "never".into()],
+        &SampledEvent::default(),
+        false,
+    )
+    .unwrap();
     let stack = ["leaf", "walk", "walk", "main"].map(String::from).to_vec();
     let samples = [
         ("a".into(), stack.clone(), 3),
@@ -166,7 +176,10 @@ fn a_watched_function_always_has_its_inclusive_time() {
 
 #[test]
 fn a_job_between_two_scrapes_is_in_a_scraper_s_rates() {
-    let (mut metrics, start) = (Metrics::new(500, &[], false).unwrap(), Instant::now());
+    let (mut metrics, start) = (
+        Metrics::new(500, &[], &SampledEvent::default(), false).unwrap(),
+        Instant::now(),
+    );
     let job = profile(&[("job".into(), vec!["main".into()], 4)]);
     let mut at = |minute: u64, profile: &Profile| {
         let now = start + Duration::from_secs(60 * minute);

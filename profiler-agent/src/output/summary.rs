@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::About;
 use crate::profile::Profile;
 use crate::trace::{Skip, TraceError};
+use crate::unwind::TRUNCATIONS;
 
 pub fn json(profile: &Profile, about: &About) -> Value {
     let (totals, trace) = (&profile.totals, &profile.totals.trace);
@@ -15,6 +16,8 @@ pub fn json(profile: &Profile, about: &About) -> Value {
     let mut summary = json!({
         "samples": totals.samples,
         "lost": totals.lost,
+        "unwound_by_agent": totals.unwound_by_agent,
+        "truncated_by_cause": Value::from_iter(TRUNCATIONS.iter().map(|(_, cause)| *cause).zip(totals.truncated)),
         "branch_entries": totals.branch_entries,
         "aux_samples": totals.aux_samples,
         "trace_bytes": totals.trace_bytes,

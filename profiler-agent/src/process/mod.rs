@@ -28,6 +28,8 @@ pub struct Process {
     started: u64,
     /// When code that it had was last replaced. Older trace cannot be decoded with `space`.
     pub code_changed: u64,
+    /// When `space` was begun. What had this ID earlier may have had other mappings.
+    pub known_since: u64,
     /// Whether `space` has every mapping, which is false for a process that was already running.
     is_complete: bool,
     /// The thread that it is a copy of, while `space` lacks what it inherited.
@@ -135,7 +137,7 @@ impl Processes {
 
     /// The process of a thread that was sampled under the name `comm`. Only here is `/proc` read, so
     /// never for the sake of a process outside the scope.
-    pub fn sampled(&mut self, task: TaskId, comm: Option<&[u8]>) -> &Process {
+    pub fn sampled(&mut self, task: TaskId, time: u64, comm: Option<&[u8]>) -> &Process {
         let process = self.processes.entry(task.pid).or_default();
         if let Some(comm) = comm.filter(|_| self.is_live && !process.is_complete && task.pid != 0) {
             // A child that is already gone had the mappings of its parent.
@@ -145,7 +147,7 @@ impl Processes {
                 process.name.get_or_insert(name);
                 // What the records have said is right for this sample, and `/proc` may be newer.
                 mappings(&maps).for_each(|mmap| process.space.insert_if_free(&mmap));
-                process.is_complete = true;
+                (process.is_complete, process.known_since) = (true, time);
             }
         }
         process
@@ -200,6 +202,7 @@ impl Processes {
                 process,
                 Process {
                     started: time,
+                    known_since: time,
                     code_changed: time,
                     ..new
                 },

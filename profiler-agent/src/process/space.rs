@@ -28,6 +28,8 @@ pub struct Mapping {
     pub end: u64,
     /// The file offset that `start` maps.
     pub offset: u64,
+    /// Since when these addresses have had this code. Unwind rules from before then are not for it.
+    pub since: u64,
     file: Rc<MappedFile>,
 }
 
@@ -46,6 +48,16 @@ impl Mapping {
             range: self.start..self.end,
         };
         Rc::clone(image.get_or_insert_with(|| images.resolve(key, &at)))
+    }
+
+    /// The mapped file, if it has been looked for.
+    pub fn opened_image(&self) -> Option<Rc<Image>> {
+        self.file.image.borrow().clone()
+    }
+
+    /// False for anonymous memory.
+    pub fn has_file(&self) -> bool {
+        self.file.key.has_image()
     }
 
     /// The file offset that `address` maps.
@@ -68,6 +80,11 @@ impl AddressSpace {
             .filter(|mapping| address < mapping.end)
     }
 
+    /// The mappings, in ascending order.
+    pub fn iter(&self) -> impl Iterator<Item = &Mapping> {
+        self.0.values()
+    }
+
     /// Whether nothing is mapped.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -84,7 +101,10 @@ impl AddressSpace {
             .take_while(|known| known.end > mmap.start);
         let known: Vec<_> = overlapping.cloned().collect();
         self.insert(mmap);
-        known.into_iter().for_each(|known| _ = self.place(known));
+        known.into_iter().for_each(|known| {
+            let since = known.since;
+            self.place(known, since);
+        });
     }
 
     /// Adds a mapping over whatever was there. Returns whether that replaced other code.
@@ -103,16 +123,17 @@ impl AddressSpace {
             start,
             end,
             offset: mmap.offset,
+            since: if key.has_image() { mmap.time } else { 0 },
             file: Rc::new(MappedFile {
                 key,
                 image: RefCell::default(),
                 misses: Cell::new(0),
             }),
         };
-        self.place(new)
+        self.place(new, mmap.time)
     }
 
-    fn place(&mut self, new: Mapping) -> bool {
+    fn place(&mut self, mut new: Mapping, time: u64) -> bool {
         let Mapping { start, end, .. } = new;
         let mappings = Rc::make_mut(&mut self.0);
         let mut replaced = false;
@@ -125,6 +146,8 @@ impl AddressSpace {
             let is_file = old.file.key.inode != 0 || !old.file.key.build_id.is_empty();
             replaced |=
                 old.file.key != new.file.key || is_file && old.offset_of(start) != new.offset;
+            // A JIT keeps changing the protection of its pages, which makes them no different.
+            new.since = new.since.max(if old.has_file() { time } else { old.since });
             mappings.remove(&old.start);
             if old.end > end {
                 mappings.insert(

@@ -13,6 +13,7 @@ use crate::image::Source;
 use crate::process::Processes;
 use crate::record::{Record, Sample, TaskId};
 use crate::text::printable;
+use crate::unwind::{Store, TRUNCATIONS, Unwinder};
 
 const SWEEP_PERIOD: Duration = Duration::from_secs(1);
 
@@ -22,13 +23,14 @@ pub struct Builder<'a> {
     schedule: Schedule,
     stretches: Stretches,
     tracing: Tracing<'a>,
+    unwinder: Unwinder,
     namer: Namer,
     next_sweep: Instant,
 }
 
 impl<'a> Builder<'a> {
     /// With `branches`, decoded trace goes there and not into the profile's functions.
-    pub fn new(source: Source, branches: Option<BranchWriter<'a>>) -> Self {
+    pub fn new(source: Source, store: Store, branches: Option<BranchWriter<'a>>) -> Self {
         let mut tracing = Tracing::default();
         tracing.branches = branches;
         Self {
@@ -36,6 +38,7 @@ impl<'a> Builder<'a> {
             schedule: Schedule::default(),
             stretches: Stretches::default(),
             tracing,
+            unwinder: Unwinder::new(store),
             namer: Namer::new(source),
             next_sweep: Instant::now() + SWEEP_PERIOD,
         }
@@ -66,6 +69,7 @@ impl<'a> Builder<'a> {
                 self.schedule.fork(task, parent);
             }
             Record::TracedThread(tid) => self.schedule.trace(tid),
+            Record::KernelSymbol { range, name } => self.namer.kernel_symbol(range, name),
             Record::Exit(task) => self.processes.exit(task),
             Record::Switch { cpu, time, to } => self.schedule.switch(cpu, time, to),
             Record::Lost(count) => totals.lost = totals.lost.saturating_add(count),
@@ -107,9 +111,10 @@ impl<'a> Builder<'a> {
         let mut forgotten = Vec::new();
         self.namer.images.sweep(|image| forgotten.push(image));
         if !forgotten.is_empty() {
-            forgotten
-                .into_iter()
-                .for_each(|image| self.tracing.forget(image));
+            for image in forgotten {
+                self.tracing.forget(image);
+                self.unwinder.forget(image);
+            }
             self.namer.forget_addresses();
         }
     }
@@ -130,10 +135,20 @@ impl<'a> Builder<'a> {
             .comm
             .map(printable)
             .or_else(|| self.processes.thread_name(task.tid));
-        let process = self.processes.sampled(task, sample.comm);
+        let process = self.processes.sampled(task, time, sample.comm);
         let owner = self.namer.owner(task.pid, process, comm, sample.cgroup_id);
-        let stack = self.namer.stack(sample, process, owner);
+        let user = self
+            .unwinder
+            .unwind(sample, process, &mut self.namer.images);
+        let stack = self.namer.stack(sample, &user, owner);
         let profile = &mut self.namer.profile;
+        if let Some(cause) = TRUNCATIONS
+            .iter()
+            .position(|&(end, _)| stack.truncated && end == user.end)
+        {
+            profile.totals.truncated[cause] += 1;
+        }
+        profile.totals.unwound_by_agent += u64::from(sample.user_stack.rest.is_some());
         *profile.stacks.entry(stack).or_default() += Weight {
             samples: 1,
             period: sample.period,

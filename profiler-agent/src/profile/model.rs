@@ -7,6 +7,7 @@ use foldhash::fast::RandomState;
 
 use crate::image::Module;
 use crate::trace::Outcome;
+use crate::unwind::TRUNCATIONS;
 
 type Set<T> = indexmap::IndexSet<T, RandomState>;
 type Map<K, V> = indexmap::IndexMap<K, V, RandomState>;
@@ -126,6 +127,10 @@ pub struct Totals {
     pub samples: u64,
     /// Records that were lost.
     pub lost: u64,
+    /// Samples whose user stack the agent unwound, wholly or in part.
+    pub unwound_by_agent: u64,
+    /// Samples whose stack was cut short, for each of [`TRUNCATIONS`].
+    pub truncated: [u64; TRUNCATIONS.len()],
     /// The entries of all branch stacks.
     pub branch_entries: u64,
     /// Samples that carried trace.

@@ -7,9 +7,14 @@ use foldhash::HashMap;
 use super::{Frame, Function, Measure, Owner, Profile, Stack};
 use crate::image::{Image, Images, Kernel, Module, Source};
 use crate::process::{Cgroups, Process};
-use crate::record::{Address, Sample};
+use crate::record::{Sample, instructions};
+use crate::unwind::{End, Unwound};
 
 const UNKNOWN: &str = "[unknown]";
+
+/// Under these kernel functions a task gives up its address space. Its registers then point at nothing,
+/// and the kernel frames are all of its stack.
+const WITHOUT_USER_STACK: [&str; 2] = ["do_exit", "load_elf_binary"];
 
 /// The image ID under which kernel addresses are cached.
 const KERNEL: u32 = u32::MAX;
@@ -50,6 +55,13 @@ impl Namer {
         self.functions.clear();
     }
 
+    /// Takes code that the kernel added or removed.
+    pub fn kernel_symbol(&mut self, range: std::ops::Range<u64>, name: Option<&[u8]>) {
+        self.frames
+            .retain(|&(image, address), _| image != KERNEL || !range.contains(&address));
+        self.kernel.set_symbol(range, name);
+    }
+
     pub fn owner(
         &mut self,
         pid: u32,
@@ -77,20 +89,32 @@ impl Namer {
         self.profile.owners.insert_full(owner).0 as u32
     }
 
-    pub fn stack(&mut self, sample: &Sample<'_>, process: &Process, owner: u32) -> Stack {
-        let mut frames = Vec::with_capacity(sample.kernel_stack.len() + sample.user_stack.len());
+    /// Names a stack. `user` is its user half.
+    pub fn stack(&mut self, sample: &Sample<'_>, user: &Unwound<'_>, owner: u32) -> Stack {
+        let mut frames = Vec::with_capacity(sample.kernel_stack.len() + user.frames.len());
         frames.extend(instructions(sample.kernel_stack).map(|address| self.kernel_frame(address)));
-        let mut truncated = sample.truncated;
-        for (depth, address) in instructions(sample.user_stack).enumerate() {
-            let Some(mapping) = process.space.find(address) else {
-                // The leaf is certain. Any other address outside the code came from a register that
-                // was no frame pointer, and so did those after it.
-                frames.extend((depth == 0).then(|| self.unknown_frame()));
-                truncated = true;
-                break;
-            };
-            let image = mapping.image(sample.task.tid, &mut self.images);
-            frames.push(self.user_frame(&image, mapping.offset_of(address)));
+        let mut truncated = user.end != End::Root;
+        let is_in = |&frame: &u32| {
+            let function = self
+                .profile
+                .function(self.profile.frames[frame as usize].function);
+            WITHOUT_USER_STACK.contains(&&**function.0)
+        };
+        if truncated && frames.iter().any(is_in) {
+            truncated = false;
+        } else {
+            for &(address, mapping) in &user.frames {
+                let place = mapping.map(|mapping| {
+                    (
+                        mapping.image(sample.task.tid, &mut self.images),
+                        mapping.offset_of(address),
+                    )
+                });
+                frames.push(match place {
+                    Some((image, offset)) => self.user_frame(&image, offset),
+                    None => self.unknown_frame(),
+                });
+            }
         }
         if frames.is_empty() {
             frames.push(self.unknown_frame());
@@ -149,14 +173,6 @@ impl Namer {
         };
         add_frame(&mut self.profile, UNKNOWN.into(), &module, 0)
     }
-}
-
-/// A return address may be the first of the next function, so callers are named by the byte before it.
-fn instructions(stack: &[Address]) -> impl Iterator<Item = u64> {
-    stack
-        .iter()
-        .enumerate()
-        .map(|(depth, address)| u64::from_le_bytes(*address).wrapping_sub((depth != 0).into()))
 }
 
 fn add_function(profile: &mut Profile, name: Arc<str>, module: &Module) -> u32 {

@@ -8,6 +8,7 @@ mod maps;
 mod order;
 mod parse;
 mod sample;
+mod stack;
 
 pub use clock::TscClock;
 pub use cursor::{Cursor, Malformed};
@@ -15,7 +16,8 @@ pub use event::{AuxQueue, Event, Events, Layout};
 pub use maps::mappings;
 pub use order::Orderer;
 pub use parse::{Header, split};
-pub use sample::{Address, Sample, Snapshot};
+pub use sample::{Address, Sample, Snapshot, instructions};
+pub use stack::{NATIVE, Rest, StackCopy, Start, UserStack, address_mask};
 
 /// Something that happened on the profiled machine. Times are nanoseconds of the perf clock, and
 /// zero where the source has none.
@@ -49,6 +51,13 @@ pub enum Record<'a> {
     },
     /// A thread ended.
     Exit(TaskId),
+    /// The kernel added or removed code of its own, such as an eBPF program.
+    KernelSymbol {
+        /// Its addresses.
+        range: std::ops::Range<u64>,
+        /// Its name, or `None` if it was removed.
+        name: Option<&'a [u8]>,
+    },
     /// A CPU changed tasks.
     Switch {
         /// The CPU.

@@ -169,6 +169,15 @@ impl Events {
             }
             abi::PERF_RECORD_LOST => Some(Record::Lost(u64::from_le_bytes(fields.words(2)?[1]))),
             abi::PERF_RECORD_LOST_SAMPLES => Some(Record::Lost(fields.u64()?)),
+            abi::PERF_RECORD_KSYMBOL => {
+                let (start, len, flags) = (fields.u64()?, fields.u32()?, fields.u32()? >> 16);
+                let name =
+                    (flags & abi::PERF_RECORD_KSYMBOL_FLAGS_UNREGISTER == 0).then(|| fields.text());
+                Some(Record::KernelSymbol {
+                    range: start..start.saturating_add(len.into()),
+                    name,
+                })
+            }
             abi::PERF_RECORD_AUX => {
                 let (offset, size, flags) = (fields.u64()?, fields.u64()?, fields.u64()?);
                 let lost = flags & u64::from(abi::PERF_AUX_FLAG_TRUNCATED) != 0;

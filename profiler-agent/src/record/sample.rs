@@ -1,13 +1,23 @@
 //! `PERF_RECORD_SAMPLE`, in the order that `perf_output_sample` in kernel/events/core.c writes it.
 
 use perf_event_open_sys::bindings as abi;
-use profiler_ebpf::annotation::{Annotation, MAX_FRAMES};
+use profiler_ebpf::annotation::{Annotation, MAX_KERNEL_FRAMES};
+use profiler_ebpf::unwind::End;
 
 use super::parse::task;
-use super::{AuxQueue, Cursor, Event, Header, Layout, Malformed, TaskId, TscClock};
+use super::{AuxQueue, Cursor, Event, Header, Layout, Malformed, TaskId, TscClock, UserStack};
 
 /// A little-endian runtime address, in place in its record.
 pub type Address = [u8; 8];
+
+/// An address within each frame's instruction. A return address may be the first of the next
+/// function, so a caller is known by the byte before it.
+pub fn instructions(chain: &[Address]) -> impl Iterator<Item = u64> {
+    chain
+        .iter()
+        .enumerate()
+        .map(|(depth, address)| u64::from_le_bytes(*address).wrapping_sub((depth != 0).into()))
+}
 
 /// A sample, with what its event or its annotation adds.
 #[derive(Clone, Copy, Debug)]
@@ -26,10 +36,8 @@ pub struct Sample<'a> {
     pub cgroup_id: Option<u64>,
     /// The interrupted address if it was in the kernel, then return addresses.
     pub kernel_stack: &'a [Address],
-    /// The address at which the thread left user space, then return addresses.
-    pub user_stack: &'a [Address],
-    /// Whether the stack was cut at a limit.
-    pub truncated: bool,
+    /// The rest of the stack.
+    pub user_stack: UserStack<'a>,
     /// The length of the branch stack.
     pub branch_entries: u64,
     /// The hardware trace that led up to the sample.
@@ -99,9 +107,21 @@ impl<'a> Sample<'a> {
         let raw = fields.bytes(raw_size.into())?;
         let branch_entries = word(&mut fields, abi::PERF_SAMPLE_BRANCH_STACK)?.unwrap_or(0);
 
+        // perf's limit is for both halves together.
+        let end =
+            (kernel_stack.len() + user_stack.len() == MAX_KERNEL_FRAMES).then_some(End::Depth);
+        let mut user_stack = UserStack {
+            frames: user_stack,
+            end,
+            ..UserStack::default()
+        };
         let mut snapshot = None;
+        if layout.has(abi::PERF_SAMPLE_STACK_USER | abi::PERF_SAMPLE_AUX) {
+            skip_branch_stack(&mut fields, layout, branch_entries)?;
+            user_stack = copied_stack(&mut fields, layout)?.unwrap_or(user_stack);
+        }
         if layout.has(abi::PERF_SAMPLE_AUX) {
-            skip_to_aux(&mut fields, layout, branch_entries)?;
+            skip_to_aux(&mut fields, layout)?;
             let size = fields.u64()?;
             let bytes = fields.bytes(size)?;
             snapshot = (size != 0).then_some(Snapshot {
@@ -112,7 +132,6 @@ impl<'a> Sample<'a> {
             });
         }
 
-        let truncated = kernel_stack.len() + user_stack.len() == MAX_FRAMES;
         let mut sample = Self {
             event,
             task,
@@ -122,7 +141,6 @@ impl<'a> Sample<'a> {
             cgroup_id: None,
             kernel_stack,
             user_stack,
-            truncated,
             branch_entries,
             snapshot,
         };
@@ -141,8 +159,14 @@ impl<'a> Sample<'a> {
         self.period = annotation.period;
         self.cgroup_id = Some(annotation.cgroup_id);
         self.kernel_stack = raw.words(annotation.kernel_frames.into())?;
-        self.user_stack = raw.words(annotation.user_frames.into())?;
-        self.truncated = self.kernel_stack.len().max(self.user_stack.len()) == MAX_FRAMES;
+        if self.kernel_stack.len() == MAX_KERNEL_FRAMES {
+            self.user_stack = UserStack {
+                end: Some(End::Depth),
+                ..UserStack::default()
+            };
+        } else if !self.event.layout.has(abi::PERF_SAMPLE_STACK_USER) {
+            self.user_stack = UserStack::annotated(&annotation, &mut raw)?;
+        }
         if let Some(snapshot) = &mut self.snapshot {
             // NTP slews CLOCK_MONOTONIC by up to 1/2000 against the perf clock. Err on the late side.
             let on_cpu = annotation
@@ -181,39 +205,67 @@ fn skip_read_values(fields: &mut Cursor<'_>, format: u64) -> Result<(), Malforme
         .map(drop)
 }
 
-/// Skips from just after the branch stack's length to the last field.
-fn skip_to_aux(
+/// Skips from just after the branch stack's length.
+fn skip_branch_stack(
     fields: &mut Cursor<'_>,
     layout: &Layout,
-    branch_entries: u64,
+    entries: u64,
 ) -> Result<(), Malformed> {
-    let registers = |fields: &mut Cursor<'_>, field, mask: u64| -> Result<(), Malformed> {
-        // An ABI of 0 means that there were none to take.
-        if layout.has(field) && fields.u64()? != 0 {
-            fields.words(mask.count_ones().into())?;
-        }
-        Ok(())
-    };
     // The kernel writes no index where the driver gave no branch stack.
-    if branch_entries != 0 {
+    if entries != 0 {
         let option = |bit: u32| u64::from(layout.branch_sample_type & u64::from(bit) != 0);
         fields.words(option(abi::PERF_SAMPLE_BRANCH_HW_INDEX))?;
-        fields
-            .words(branch_entries.saturating_mul(3 + option(abi::PERF_SAMPLE_BRANCH_COUNTERS)))?;
+        fields.words(entries.saturating_mul(3 + option(abi::PERF_SAMPLE_BRANCH_COUNTERS)))?;
     }
-    registers(fields, abi::PERF_SAMPLE_REGS_USER, layout.regs_user)?;
-    if layout.has(abi::PERF_SAMPLE_STACK_USER) {
-        let size = fields.u64()?;
-        fields.bytes(size)?;
-        fields.words((size != 0).into())?;
+    Ok(())
+}
+
+/// The ABI and the values of a register set. An ABI of 0 means that there were none to take.
+fn registers<'a>(
+    fields: &mut Cursor<'a>,
+    is_present: bool,
+    mask: u64,
+) -> Result<(u64, &'a [Address]), Malformed> {
+    let abi = if is_present { fields.u64()? } else { 0 };
+    Ok((
+        abi,
+        fields.words(if abi == 0 {
+            0
+        } else {
+            mask.count_ones().into()
+        })?,
+    ))
+}
+
+/// `PERF_SAMPLE_REGS_USER` and `PERF_SAMPLE_STACK_USER`, if the sample has both.
+fn copied_stack<'a>(
+    fields: &mut Cursor<'a>,
+    layout: &Layout,
+) -> Result<Option<UserStack<'a>>, Malformed> {
+    let has_registers = layout.has(abi::PERF_SAMPLE_REGS_USER);
+    let (abi, registers) = registers(fields, has_registers, layout.regs_user)?;
+    if !layout.has(abi::PERF_SAMPLE_STACK_USER) {
+        return Ok(None);
     }
+    let room = fields.u64()?;
+    let mut dump = Cursor(fields.bytes(room)?);
+    let dump = dump.bytes(if room == 0 { 0 } else { fields.u64()? })?;
+    Ok(has_registers.then(|| UserStack::copied(abi, registers, layout.regs_user, dump)))
+}
+
+/// Skips from just after the user stack to the last field.
+fn skip_to_aux(fields: &mut Cursor<'_>, layout: &Layout) -> Result<(), Malformed> {
     fields.words(
         layout
             .count(abi::PERF_SAMPLE_WEIGHT | abi::PERF_SAMPLE_WEIGHT_STRUCT)
             .min(1),
     )?;
     fields.words(layout.count(abi::PERF_SAMPLE_DATA_SRC | abi::PERF_SAMPLE_TRANSACTION))?;
-    registers(fields, abi::PERF_SAMPLE_REGS_INTR, layout.regs_intr)?;
+    registers(
+        fields,
+        layout.has(abi::PERF_SAMPLE_REGS_INTR),
+        layout.regs_intr,
+    )?;
     let page_sizes = abi::PERF_SAMPLE_DATA_PAGE_SIZE | abi::PERF_SAMPLE_CODE_PAGE_SIZE;
     fields
         .words(layout.count(abi::PERF_SAMPLE_PHYS_ADDR | abi::PERF_SAMPLE_CGROUP | page_sizes))

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 /// A shared mapping of a perf event or an eBPF array. The kernel may write it at any time.
 #[derive(Debug)]
@@ -25,6 +25,27 @@ impl SharedMemory {
         Self::map_at(fd, 0, len, ProtFlags::READ | ProtFlags::WRITE)
     }
 
+    /// Maps `len` bytes of zeros that nothing else writes.
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        let start = unsafe {
+            mmap_anonymous(
+                ptr::null_mut(),
+                len,
+                ProtFlags::READ | ProtFlags::WRITE,
+                MapFlags::PRIVATE,
+            )
+        }?;
+        Ok(Self::own(start, len))
+    }
+
+    fn own(start: *mut std::ffi::c_void, len: usize) -> Self {
+        Self {
+            start: NonNull::new(start.cast()).expect("mmap does not return null"),
+            len,
+        }
+    }
+
     pub(super) fn map_at(
         fd: impl AsFd,
         offset: u64,
@@ -33,8 +54,7 @@ impl SharedMemory {
     ) -> io::Result<Self> {
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
         let start = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, offset) }?;
-        let start = NonNull::new(start.cast()).expect("mmap does not return null");
-        Ok(Self { start, len })
+        Ok(Self::own(start, len))
     }
 
     /// The memory as words.

@@ -11,7 +11,7 @@ use anyhow::Result;
 
 pub use process::{Running, wait_until};
 pub use server::Server;
-pub use workload::workload;
+pub use workload::{compile, go_workload, workload};
 
 use crate::folded::Folded;
 use crate::rig::{agent, output, require, require_programs};

@@ -8,6 +8,7 @@
 mod maps;
 mod sample;
 mod task;
+mod unwind;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

@@ -3,17 +3,25 @@
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::helpers::bpf_get_smp_processor_id;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, CgroupArray, HashMap, PerCpuArray, PerfEventByteArray};
-use profiler_ebpf::annotation::{Annotation, MAX_FRAMES};
+use aya_ebpf::maps::{Array, CgroupArray, HashMap, PerCpuArray, PerfEventByteArray, RingBuf};
+use profiler_ebpf::annotation::{Annotation, MAX_KERNEL_FRAMES, MAX_USER_FRAMES};
 use profiler_ebpf::cpu::{CpuState, Word};
 use profiler_ebpf::filter::{Filter, MAX_ALTERNATIVES};
 use profiler_ebpf::lineage::{Lineage, Seed};
+use profiler_ebpf::unwind::Cursor;
+use profiler_ebpf::unwind::tables::Tables;
 
-/// A record under construction, which is too large for the eBPF stack.
+/// A record under construction, and the walk that fills it. They are too large for the eBPF stack.
 #[repr(C)]
 pub struct Scratch {
     pub annotation: Annotation,
-    pub frames: [u64; 2 * MAX_FRAMES],
+    /// Frames, then room for a cursor.
+    pub words: [u64; MAX_KERNEL_FRAMES + MAX_USER_FRAMES + size_of::<Cursor>() / 8],
+    pub cursor: Cursor,
+    /// The process's slot in [`TABLES`].
+    pub slot: u32,
+    /// The flags for the next page of a stack.
+    pub wakeup: u32,
 }
 
 #[map]
@@ -35,6 +43,25 @@ pub static PLAIN_OUTPUT: PerfEventByteArray = PerfEventByteArray::new(0);
 /// The bpf-output members of the trace groups. It is empty between windows.
 #[map]
 pub static TRACE_OUTPUT: PerfEventByteArray = PerfEventByteArray::new(0);
+
+#[map]
+pub static TABLES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+/// Stacks that the agent must finish. All CPUs share it: few samples need it, and those need much room.
+#[map]
+pub static STACKS: RingBuf = RingBuf::with_byte_size(0, 0);
+
+/// [`TABLES`], which the agent may be writing.
+pub struct Loaded;
+
+impl Tables for Loaded {
+    #[inline(always)]
+    fn word(&self, index: u32) -> Option<u64> {
+        // SAFETY: array values live as long as the program.
+        TABLES
+            .get_ptr(index)
+            .map(|word| unsafe { word.read_volatile() })
+    }
+}
 
 /// This CPU's entry of [`CPUS`]. Each word has one writer, which cannot interrupt itself.
 #[derive(Clone, Copy)]

@@ -1,22 +1,22 @@
 //! What happens at each overflow of the sampling event.
 
-use core::mem::size_of;
 use core::ptr;
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::{BPF_F_CURRENT_CPU, BPF_F_USER_STACK};
-use aya_ebpf::helpers::{
-    bpf_get_current_cgroup_id, bpf_get_stack, bpf_ktime_get_ns, bpf_perf_event_output,
-};
+use aya_ebpf::bindings::BPF_F_CURRENT_CPU;
+use aya_ebpf::helpers::{bpf_get_current_cgroup_id, bpf_ktime_get_ns, bpf_perf_event_output};
 use aya_ebpf::macros::{perf_event, raw_tracepoint};
 use aya_ebpf::maps::PerfEventByteArray;
 use aya_ebpf::programs::{PerfEventContext, RawTracePointContext};
-use profiler_ebpf::annotation::{Annotation, MAX_FRAMES};
+use bytemuck::Zeroable;
+use profiler_ebpf::annotation::Annotation;
 use profiler_ebpf::cpu::Word;
 use profiler_ebpf::filter::Task;
+use profiler_ebpf::unwind::{Cursor, End};
 
 use crate::maps::{Cpu, PLAIN_OUTPUT, SCRATCH, Scratch, TRACE_OUTPUT};
 use crate::task::Current;
+use crate::unwind::{self, call_chain};
 
 const ENOSPC: i64 = 28;
 
@@ -24,14 +24,16 @@ const ENOSPC: i64 = 28;
 /// event itself never writes one.
 #[perf_event]
 pub fn on_sample(context: PerfEventContext) -> u32 {
-    if let (Some(cpu), Some(task)) = (Cpu::current(), Current::get()) {
-        let outcome = match task.filter.rejection(&task) {
-            Some(rejection) => rejection,
-            None => keep(&context, cpu, &task),
-        };
-        cpu.count(outcome);
-    }
-    0
+    sample(&context, unwind::user_stack)
+}
+
+/// The same for kernels on which eBPF must not read user memory. The output event copies the
+/// registers and the stack, and the agent unwinds them.
+#[perf_event]
+pub fn on_sample_copy(context: PerfEventContext) -> u32 {
+    sample(&context, |_, _, scratch| {
+        scratch.annotation.end = End::Miss as u32
+    })
 }
 
 /// Notes when the running task got this CPU. It is attached only while tracing.
@@ -45,27 +47,49 @@ pub fn on_switch(_: RawTracePointContext) -> u32 {
 }
 
 #[inline(always)]
-fn keep(context: &PerfEventContext, cpu: Cpu, task: &Current) -> Word {
-    let Some(scratch) = SCRATCH.get_ptr_mut(0) else {
-        return Word::OutputFailed;
+fn sample(
+    context: &PerfEventContext,
+    user_stack: impl FnOnce(&PerfEventContext, Cpu, &mut Scratch),
+) -> u32 {
+    let (Some(cpu), Some(task)) = (Cpu::current(), Current::get()) else {
+        return 0;
     };
-    // SAFETY: the value is per CPU, and the kernel does not nest perf-event programs.
-    let scratch = unsafe { &mut *scratch };
-    let kernel_frames = stack(context, scratch, 0, 0);
-    let user_frames = stack(context, scratch, kernel_frames, BPF_F_USER_STACK);
-    // SAFETY: the context is the kernel's, and the helpers have no preconditions.
-    scratch.annotation = unsafe {
-        Annotation {
-            switched_in_ns: cpu.get(Word::SwitchedInNs),
-            period: (*context.ctx).sample_period,
-            cgroup_id: bpf_get_current_cgroup_id(),
+    if let Some(rejection) = task.filter.rejection(&task) {
+        cpu.count(rejection);
+    } else if let Some(scratch) = SCRATCH.get_ptr_mut(0) {
+        // SAFETY: the value is per CPU, and the kernel does not nest perf-event programs.
+        let scratch = unsafe { &mut *scratch };
+        // SAFETY: the context is the kernel's, and the helper has no preconditions.
+        let (period, cgroup_id) =
+            unsafe { ((*context.ctx).sample_period, bpf_get_current_cgroup_id()) };
+        let kernel_frames = call_chain(context, scratch, 0, 0) as u16;
+        let switched_in_ns = cpu.get(Word::SwitchedInNs);
+        scratch.annotation = Annotation {
+            switched_in_ns,
+            period,
+            cgroup_id,
             comm: task.comm(),
-            kernel_frames: kernel_frames as u32,
-            user_frames: user_frames as u32,
-            ktime_ns: bpf_ktime_get_ns(),
-        }
-    };
-    let size = size_of::<Annotation>() + (kernel_frames + user_frames) * size_of::<u64>();
+            kernel_frames,
+            ..Zeroable::zeroed()
+        };
+        user_stack(context, cpu, scratch);
+        cpu.count(write(context, cpu, scratch));
+    }
+    0
+}
+
+#[inline(always)]
+fn write(context: &PerfEventContext, cpu: Cpu, scratch: &mut Scratch) -> Word {
+    let annotation = &mut scratch.annotation;
+    // SAFETY: the helper has no preconditions.
+    annotation.ktime_ns = unsafe { bpf_ktime_get_ns() };
+    let size = size_of::<Annotation>()
+        + 8 * annotation.frames()
+        + if annotation.ticket == 0 {
+            0
+        } else {
+            size_of::<Cursor>()
+        };
 
     match output(context, &TRACE_OUTPUT, scratch, size) {
         0 => return Word::Written,
@@ -84,20 +108,6 @@ fn keep(context: &PerfEventContext, cpu: Cpu, task: &Current) -> Word {
             Word::OutputFailed
         }
     }
-}
-
-/// Puts one half of the stack at index `first`, and returns its length.
-#[inline(always)]
-fn stack(context: &PerfEventContext, scratch: &mut Scratch, first: usize, flags: u32) -> usize {
-    const ROOM: usize = MAX_FRAMES * size_of::<u64>();
-    // SAFETY: `first` is at most `MAX_FRAMES`, which leaves `ROOM` bytes.
-    let bytes = unsafe {
-        let into = scratch.frames.as_mut_ptr().add(first);
-        bpf_get_stack(context.as_ptr(), into.cast(), ROOM as u32, flags.into())
-    };
-    // A mask, not a comparison: LLVM divides before it compares, and older verifiers lose the bound.
-    const { assert!((MAX_FRAMES + 1).is_power_of_two()) };
-    (bytes.max(0) as usize / size_of::<u64>()) & MAX_FRAMES
 }
 
 /// `PerfEventByteArray::output`, but with the result.

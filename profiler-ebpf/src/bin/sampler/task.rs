@@ -12,8 +12,9 @@ use aya_ebpf::programs::RawTracePointContext;
 use profiler_ebpf::cpu::Word;
 use profiler_ebpf::filter::{Comm, Filter, Task, slots};
 use profiler_ebpf::lineage::{Lineage, Seed};
+use profiler_ebpf::unwind::tables::generation_index;
 
-use crate::maps::{CGROUPS, Cpu, FILTER, SEEDS, TASKS};
+use crate::maps::{CGROUPS, Cpu, FILTER, SEEDS, TABLES, TASKS};
 
 const CLONE_THREAD: u64 = 0x1_0000;
 
@@ -41,6 +42,15 @@ impl Current {
     #[inline(always)]
     fn is_main_thread(&self) -> bool {
         self.ids >> 32 == self.ids & 0xffff_ffff
+    }
+
+    /// Makes the mappings that are loaded for this process ID miss from now on.
+    #[inline(always)]
+    fn end_generation(&self) {
+        if let Some(generation) = TABLES.get_ptr_mut(generation_index((self.ids >> 32) as u32)) {
+            // SAFETY: array values live as long as the program. A lost update still changes the value.
+            unsafe { *generation += 1 };
+        }
     }
 
     /// The key under which the agent would have entered this thread.
@@ -123,6 +133,7 @@ pub fn on_new_task(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint]
 pub fn on_exec(context: RawTracePointContext) -> u32 {
     if let Some(task) = Current::get() {
+        task.end_generation();
         let mut lineage = task.lineage();
         if task.filter.namespace_count == 0 {
             lineage.0 |= take_seed(Seed {
@@ -141,10 +152,11 @@ pub fn on_exec(context: RawTracePointContext) -> u32 {
 /// `sched_process_exit`. The thread's ID is about to be free, but it has work left to be sampled.
 #[raw_tracepoint]
 pub fn on_exit(_: RawTracePointContext) -> u32 {
-    if let Some(task) = Current::get()
-        && let Some(seed) = task.seed()
-    {
-        let lineage = take_seed(seed);
+    if let Some(task) = Current::get() {
+        if task.is_main_thread() {
+            task.end_generation();
+        }
+        let lineage = task.seed().map_or(Lineage::NONE, take_seed);
         if lineage != Lineage::NONE {
             set_lineage(task.address(), lineage);
         }

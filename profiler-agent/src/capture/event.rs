@@ -1,0 +1,209 @@
+//! The event whose overflows are sampled.
+
+use std::fs;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
+
+use crate::sys::PerfEvent;
+
+/// perf's generic events, with their types and numbers (`enum perf_hw_id` and `enum perf_sw_ids`).
+const GENERIC: [(&[&str], u32, u64); 20] = [
+    (&["cpu-clock"], abi::PERF_TYPE_SOFTWARE, 0),
+    (&["task-clock"], abi::PERF_TYPE_SOFTWARE, 1),
+    (&["page-faults", "faults"], abi::PERF_TYPE_SOFTWARE, 2),
+    (&["context-switches", "cs"], abi::PERF_TYPE_SOFTWARE, 3),
+    (
+        &["cpu-migrations", "migrations"],
+        abi::PERF_TYPE_SOFTWARE,
+        4,
+    ),
+    (&["minor-faults"], abi::PERF_TYPE_SOFTWARE, 5),
+    (&["major-faults"], abi::PERF_TYPE_SOFTWARE, 6),
+    (&["alignment-faults"], abi::PERF_TYPE_SOFTWARE, 7),
+    (&["emulation-faults"], abi::PERF_TYPE_SOFTWARE, 8),
+    (&["cgroup-switches"], abi::PERF_TYPE_SOFTWARE, 11),
+    (&["cycles", "cpu-cycles"], abi::PERF_TYPE_HARDWARE, 0),
+    (&["instructions"], abi::PERF_TYPE_HARDWARE, 1),
+    (&["cache-references"], abi::PERF_TYPE_HARDWARE, 2),
+    (&["cache-misses"], abi::PERF_TYPE_HARDWARE, 3),
+    (
+        &["branches", "branch-instructions"],
+        abi::PERF_TYPE_HARDWARE,
+        4,
+    ),
+    (&["branch-misses"], abi::PERF_TYPE_HARDWARE, 5),
+    (&["bus-cycles"], abi::PERF_TYPE_HARDWARE, 6),
+    (
+        &["stalled-cycles-frontend", "idle-cycles-frontend"],
+        abi::PERF_TYPE_HARDWARE,
+        7,
+    ),
+    (
+        &["stalled-cycles-backend", "idle-cycles-backend"],
+        abi::PERF_TYPE_HARDWARE,
+        8,
+    ),
+    (&["ref-cycles"], abi::PERF_TYPE_HARDWARE, 9),
+];
+
+/// An event as `--event` names it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SampledEvent {
+    /// Its name.
+    pub name: Arc<str>,
+    kind: u32,
+    config: u64,
+}
+
+impl Default for SampledEvent {
+    fn default() -> Self {
+        Self {
+            name: "cpu-clock".into(),
+            kind: abi::PERF_TYPE_SOFTWARE,
+            config: 0,
+        }
+    }
+}
+
+impl FromStr for SampledEvent {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = text.trim().to_ascii_lowercase().replace('_', "-");
+        if let Some(&(names, kind, config)) = GENERIC
+            .iter()
+            .find(|(names, ..)| names.contains(&name.as_str()))
+        {
+            // On a whole CPU the two clocks are the same, and only the first can be opened there.
+            let config = if names[0] == "task-clock" { 0 } else { config };
+            return Ok(Self {
+                name: names[0].into(),
+                kind,
+                config,
+            });
+        }
+        let code = name
+            .strip_prefix('r')
+            .and_then(|code| u64::from_str_radix(code.trim_start_matches("0x"), 16).ok());
+        code.map(|config| Self {
+            name: name.into(),
+            kind: abi::PERF_TYPE_RAW,
+            config,
+        })
+        .ok_or_else(|| {
+            format!(
+                "expected a raw code such as r01c2, or one of {}",
+                GENERIC.map(|(names, ..)| names[0]).join(", ")
+            )
+        })
+    }
+}
+
+impl SampledEvent {
+    /// Whether its period is in nanoseconds.
+    pub fn counts_time(&self) -> bool {
+        (self.kind, self.config) == (abi::PERF_TYPE_SOFTWARE, 0)
+    }
+
+    /// Opens it on `cpu`, stopped. The kernel adjusts the period of all but a clock to reach `frequency`.
+    pub(super) fn open(&self, cpu: u32, frequency: u32, cores: &CorePmus) -> Result<PerfEvent> {
+        let (type_, config) = self.on(cores.of(cpu));
+        let mut attr = Attr {
+            type_,
+            config,
+            ..Attr::default()
+        };
+        attr.set_disabled(1);
+        attr.set_freq(1);
+        attr.sample_freq = frequency.into();
+        PerfEvent::open(attr, cpu, None).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV) => {
+                anyhow!("--event {}: this CPU cannot sample it (virtual machines often have no counters)", self.name)
+            }
+            Some(libc::EINVAL) if max_sample_rate().is_some_and(|most| most < frequency) => {
+                anyhow!("--frequency {frequency} is above kernel.perf_event_max_sample_rate")
+            }
+            _ => anyhow!(error).context(format!("opening {}", self.name)),
+        })
+    }
+
+    /// The type and config for a CPU whose core type has the PMU `core`.
+    fn on(&self, core: Option<u32>) -> (u32, u64) {
+        match (self.kind, core) {
+            (abi::PERF_TYPE_HARDWARE, Some(core)) => (
+                self.kind,
+                u64::from(core) << abi::PERF_PMU_TYPE_SHIFT | self.config,
+            ),
+            (abi::PERF_TYPE_RAW, Some(core)) => (core, self.config),
+            _ => (self.kind, self.config),
+        }
+    }
+}
+
+fn max_sample_rate() -> Option<u32> {
+    fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate")
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
+}
+
+/// The PMU of each core type of a hybrid Intel CPU, with its CPUs. On arm64 the kernel tries each
+/// PMU in turn, so a generic event finds its own.
+#[derive(Debug, Default)]
+pub struct CorePmus(Vec<(u32, String)>);
+
+impl CorePmus {
+    pub fn find() -> Result<Self> {
+        let mut pmus = Vec::new();
+        for name in ["cpu_core", "cpu_atom", "cpu_lowpower"] {
+            let read =
+                |file| fs::read_to_string(format!("/sys/bus/event_source/devices/{name}/{file}"));
+            if let (Ok(kind), Ok(cpus)) = (read("type"), read("cpus")) {
+                pmus.push((
+                    kind.trim()
+                        .parse()
+                        .with_context(|| format!("the type of the PMU {name}"))?,
+                    cpus,
+                ));
+            }
+        }
+        Ok(Self(pmus))
+    }
+
+    fn of(&self, cpu: u32) -> Option<u32> {
+        let has_cpu = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            first.parse().is_ok_and(|first: u32| first <= cpu)
+                && last.parse().is_ok_and(|last: u32| cpu <= last)
+        };
+        self.0
+            .iter()
+            .find(|(_, cpus)| cpus.trim().split(',').any(has_cpu))
+            .map(|(kind, _)| *kind)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_core_type_gets_its_own_pmu() {
+        let cores = CorePmus(vec![(4, "0-3,8\n".into()), (10, "4-7\n".into())]);
+        let on = |name: &str, cpu| name.parse::<SampledEvent>().unwrap().on(cores.of(cpu));
+        assert_eq!(
+            [on("instructions", 8), on("Instructions", 5)],
+            [(0, 4 << 32 | 1), (0, 10 << 32 | 1)]
+        );
+        assert_eq!(
+            [on("r01c2", 0), on("r0x1c2", 7), on("r1c2", 9)],
+            [(4, 0x1c2), (10, 0x1c2), (4, 0x1c2)]
+        );
+        assert_eq!([on("faults", 5), on("ref-cycles", 9)], [(1, 2), (0, 9)]);
+        assert!("rubbish".parse::<SampledEvent>().is_err());
+    }
+}

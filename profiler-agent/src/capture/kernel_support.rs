@@ -1,0 +1,64 @@
+//! Whether this kernel can unwind stacks in eBPF.
+
+use anyhow::{Result, anyhow, ensure};
+use aya::util::KernelVersion;
+
+/// Fails with the reason why eBPF must leave user stacks to the agent.
+pub fn check_kernel_unwinding() -> Result<()> {
+    check_version(
+        KernelVersion::current()
+            .map_err(|error| anyhow!("the kernel's version is unknown: {error}"))?,
+    )
+}
+
+fn check_version(version: KernelVersion) -> Result<()> {
+    let at = KernelVersion::new;
+    // Reading user memory took `vmap_area_lock`, which the interrupted task may hold, until commit
+    // d319f344561d ("mm: Fix copy_from_user_nofault()") and its backports. A kernel that is too old
+    // needs no check: it refuses the program.
+    let prone = [
+        at(5, 19, 0)..at(6, 1, 37),
+        at(6, 2, 0)..at(6, 3, 11),
+        at(6, 4, 0)..at(6, 4, 1),
+    ];
+    ensure!(
+        !prone.iter().any(|range| range.contains(&version)),
+        "Linux {version} can lock up when eBPF reads a user stack"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kernels_that_lock_up_are_known() {
+        let is_safe =
+            |(major, minor, patch)| check_version(KernelVersion::new(major, minor, patch)).is_ok();
+        assert!(
+            [
+                (5, 18, 19),
+                (6, 1, 37),
+                (6, 1, 300),
+                (6, 3, 11),
+                (6, 4, 1),
+                (7, 0, 0)
+            ]
+            .into_iter()
+            .all(is_safe)
+        );
+        assert!(
+            ![
+                (5, 19, 0),
+                (6, 0, 19),
+                (6, 1, 36),
+                (6, 2, 16),
+                (6, 3, 10),
+                (6, 4, 0)
+            ]
+            .into_iter()
+            .any(is_safe)
+        );
+    }
+}

@@ -1,0 +1,5 @@
+//! Whole stacks of programs without frame pointers.
+
+mod known;
+mod programs;
+mod reference;
