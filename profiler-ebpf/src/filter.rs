@@ -37,8 +37,9 @@ pub struct Filter {
     pub uid_count: u32,
     /// The used part of `namespaces`. It is zero where the agent sees global IDs.
     pub namespace_count: u32,
-    /// Keeps the next field aligned.
-    pub padding: u32,
+    /// Not zero if the sampling event is to write its own record after each annotation, as it must
+    /// for a branch stack.
+    pub passes_samples: u32,
     /// Real user IDs.
     pub uids: [u32; MAX_ALTERNATIVES],
     /// Names of threads or processes.

@@ -108,6 +108,11 @@ impl SampledEvent {
         (self.kind, self.config) == (abi::PERF_TYPE_SOFTWARE, 0)
     }
 
+    /// Its type and config.
+    pub fn config(&self) -> (u32, u64) {
+        (self.kind, self.config)
+    }
+
     /// Opens it on `cpu`, stopped. The kernel adjusts the period of all but a clock to reach `frequency`.
     pub(super) fn open(&self, cpu: u32, frequency: u32, cores: &CorePmus) -> Result<PerfEvent> {
         let (type_, config) = self.on(cores.of(cpu));

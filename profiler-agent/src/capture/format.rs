@@ -83,6 +83,7 @@ impl Format {
     pub fn event(&self) -> Event {
         Event {
             name: self.event.name.clone(),
+            config: self.event.config(),
             layout: self.layout(),
             counts_time: self.event.counts_time(),
             period: 0,

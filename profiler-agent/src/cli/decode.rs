@@ -28,6 +28,9 @@ pub struct Decode {
     /// Look for each recorded path under this folder
     #[arg(long, value_name = "DIR")]
     symfs: Option<PathBuf>,
+    /// A copy of the recorded kernel's /proc/kcore, to decode its trace
+    #[arg(long, value_name = "FILE")]
+    kcore: Option<PathBuf>,
     /// The event to report, if the file has several [default: the one with the most samples]
     #[arg(long, short, value_name = "NAME")]
     event: Option<String>,
@@ -55,6 +58,7 @@ impl Decode {
         let lacks_origin = data.origin().is_damaged;
         let source = Source::Recording {
             symfs: self.symfs,
+            kcore: self.kcore,
             build_ids: data.origin().build_ids.clone(),
         };
         let (mut profile, ending) = report.build(source, Store::new(None)?, |builder| {
@@ -62,7 +66,7 @@ impl Decode {
                 .read(|record| builder.add(record))
                 .with_context(cannot_read)?;
             let profile = builder.take();
-            warn_of_files(builder.unusable_files());
+            warn_of_files(builder.images().unusable());
             if builder.lacks_kernel_names() {
                 log::warn!("kernel functions are unnamed: that takes the recorded kernel's build ID to be this one's, and a readable /proc/kallsyms");
             }

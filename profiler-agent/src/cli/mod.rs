@@ -32,7 +32,7 @@ enum Command {
     /// Read a perf.data file; needs no privilege
     Decode(decode::Decode),
     /// List what this machine can do, and how to enable the rest
-    Doctor,
+    Doctor(doctor::Doctor),
 }
 
 /// Runs the command that the arguments name.
@@ -61,7 +61,7 @@ pub fn main() -> ExitCode {
         Command::Run(run) => on_runtime(run.execute()),
         Command::Snapshot(snapshot) => on_runtime(snapshot.execute()),
         Command::Decode(decode) => decode.execute(),
-        Command::Doctor => doctor::execute(),
+        Command::Doctor(doctor) => doctor.execute(),
     };
     outcome.unwrap_or_else(|error| {
         // The reader has what it wanted, as with `| head`.

@@ -7,7 +7,7 @@ use clap::Args;
 
 use crate::image::Source;
 use crate::output::{About, BranchLines, Destination, Format};
-use crate::profile::{Builder, Profile};
+use crate::profile::{Builder, Listeners, Profile, refine};
 use crate::unwind::Store;
 
 #[derive(Args)]
@@ -19,6 +19,12 @@ pub struct OutputArgs {
     /// The file to write [default: standard output]
     #[arg(long, short, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Add inlined functions and source lines, from DWARF
+    #[arg(long)]
+    inline: bool,
+    /// Show the call stacks of the hardware trace, by instructions, in place of the samples
+    #[arg(long)]
+    traced: bool,
 }
 
 impl OutputArgs {
@@ -38,6 +44,8 @@ impl OutputArgs {
         Ok(Report {
             format,
             destination,
+            inline: self.inline,
+            traced: self.traced,
             path: self.path().map(Path::to_owned),
         })
     }
@@ -47,6 +55,8 @@ impl OutputArgs {
 pub struct Report {
     pub format: Format,
     destination: Destination,
+    inline: bool,
+    traced: bool,
     pub path: Option<PathBuf>,
 }
 
@@ -59,14 +69,21 @@ impl Report {
         feed: impl FnOnce(&mut Builder<'_>) -> Result<(Profile, T)>,
     ) -> Result<(Profile, T)> {
         let mut lines = BranchLines::new(self.destination.writer());
-        let mut write = |from, to| lines.write(from, to);
-        let built = feed(&mut Builder::new(
-            source,
-            store,
-            (self.format == Format::Branches).then_some(&mut write),
-        ))?;
+        let shows_stacks = matches!(self.format, Format::Folded | Format::Svg | Format::Pprof);
+        let listeners = Listeners {
+            branches: (self.format == Format::Branches).then_some(&mut lines),
+            samples: None,
+            traced_stacks: self.traced || shows_stacks,
+        };
+        let mut builder = Builder::new(source, store, listeners);
+        let (mut profile, result) = feed(&mut builder)?;
+        if self.traced || profile.stacks.is_empty() {
+            profile.stacks = std::mem::take(&mut profile.traced_stacks);
+        }
+        refine(&mut profile, builder.images(), self.inline);
+        drop(builder);
         lines.finish().context("writing the branches")?;
-        Ok(built)
+        Ok((profile, result))
     }
 
     pub fn write(mut self, profile: &Profile, about: &About) -> Result<()> {

@@ -13,7 +13,7 @@ use super::stop::{StopSignals, pids_end};
 use crate::capture::{Capture, Stream, TraceWindows};
 use crate::image::Source;
 use crate::metrics::{Metrics, serve};
-use crate::profile::Builder;
+use crate::profile::{Builder, Listeners};
 use crate::text::printable;
 use crate::unwind::Store;
 
@@ -106,7 +106,10 @@ impl Run {
 }
 
 fn aggregate(mut stream: Stream, store: Store, metrics: &Mutex<Metrics>) -> Result<()> {
-    let (mut builder, mut next_update) = (Builder::new(Source::Live, store, None), Instant::now());
+    let (mut builder, mut next_update) = (
+        Builder::new(Source::Live, store, Listeners::default()),
+        Instant::now(),
+    );
     while let Some(status) = stream.next_batch(|record| builder.add(record)) {
         let now = Instant::now();
         // Full rings make batches come faster than ticks.

@@ -4,13 +4,14 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
-use rustix::fs::{MemfdFlags, Mode, OFlags, memfd_create};
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::Root;
 
 pub const VDSO: &[u8] = b"[vdso]";
 
@@ -23,6 +24,8 @@ pub enum Source {
     Recording {
         /// The folder that stands for the recorded machine's root.
         symfs: Option<PathBuf>,
+        /// A copy of the recorded kernel's code, in the format of `/proc/kcore`.
+        kcore: Option<PathBuf>,
         /// The build ID of each path, where the recording has it.
         build_ids: HashMap<Box<[u8]>, Box<[u8]>>,
     },
@@ -78,6 +81,16 @@ impl Source {
         }
     }
 
+    /// The root under which the paths of a thread's mappings are.
+    pub(super) fn root(&self, at: &MappedAt) -> Root {
+        match self {
+            Self::Live => Root::at(format!("/proc/{}/root", at.tid).as_ref()).unwrap_or_default(),
+            Self::Recording { symfs, .. } => {
+                symfs.as_deref().and_then(Root::at).unwrap_or_default()
+            }
+        }
+    }
+
     pub(super) fn open(&self, key: &FileKey, at: &MappedAt) -> Option<File> {
         let path = Path::new(OsStr::from_bytes(&key.path));
         let under = |root: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
@@ -116,15 +129,10 @@ impl Source {
     }
 }
 
-/// Looks before it opens, because opening a FIFO blocks and opening a device can do anything.
 fn open_regular(path: &Path, is_right_inode: impl Fn(u64) -> bool) -> Option<File> {
-    let handle =
-        File::from(rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?);
-    handle
-        .metadata()
-        .ok()
-        .filter(|metadata| metadata.is_file() && is_right_inode(metadata.ino()))?;
-    File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()
+    Root::default()
+        .open(path)
+        .filter(|file| file.metadata().is_ok_and(|file| is_right_inode(file.ino())))
 }
 
 /// A copy of the vDSO, which is the same in every 64-bit process.

@@ -9,6 +9,7 @@ mod frames;
 mod kernel;
 mod locate;
 mod registry;
+mod root;
 mod symbols;
 
 use std::cell::{OnceCell, RefCell};
@@ -24,6 +25,7 @@ pub use frames::{Bytes, Description, Frames, Section};
 pub use kernel::Kernel;
 pub use locate::{FileKey, MappedAt, Source};
 pub use registry::Images;
+pub use root::Root;
 
 use symbols::Symbols;
 
@@ -64,12 +66,32 @@ pub struct Image {
     /// `None` if the file could not be found, or is not the one that was mapped.
     file: Option<File>,
     elf: Option<Elf>,
+    /// The root that its path is under.
+    root: Root,
     frames: OnceCell<Frames>,
     symbols: OnceCell<Symbols>,
     names: RefCell<HashMap<u64, Arc<str>>>,
 }
 
 impl Image {
+    fn new(id: u32, module: Module, file: Option<File>, elf: Option<Elf>, root: Root) -> Self {
+        Self {
+            id,
+            module,
+            file,
+            elf,
+            root,
+            frames: OnceCell::new(),
+            symbols: OnceCell::new(),
+            names: RefCell::default(),
+        }
+    }
+
+    /// The root that its path is under.
+    pub fn root(&self) -> &Root {
+        &self.root
+    }
+
     /// Whether its file was found.
     pub fn is_readable(&self) -> bool {
         self.file.is_some()

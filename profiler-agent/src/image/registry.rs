@@ -93,15 +93,7 @@ impl Images {
             self.slots.len() as u32 - 1
         });
         let version = version(&file);
-        let image = Rc::new(Image {
-            id,
-            module,
-            file,
-            elf,
-            frames: Default::default(),
-            symbols: Default::default(),
-            names: Default::default(),
-        });
+        let image = Rc::new(Image::new(id, module, file, elf, self.source.root(at)));
         self.slots[id as usize] = Some(Slot {
             image: Rc::clone(&image),
             version,
@@ -114,6 +106,11 @@ impl Images {
     /// The image with `id`, unless it has been swept.
     pub fn get(&self, id: u32) -> Option<&Rc<Image>> {
         Some(&self.slots.get(id as usize)?.as_ref()?.image)
+    }
+
+    /// Every image that has not been swept.
+    pub fn iter(&self) -> impl Iterator<Item = &Rc<Image>> {
+        self.slots.iter().flatten().map(|slot| &slot.image)
     }
 
     /// Closes the images that nothing has mapped for a while, and passes their IDs to `forget`.

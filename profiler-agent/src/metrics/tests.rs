@@ -26,6 +26,7 @@ fn profile(samples: &[(String, Vec<String>, u64)]) -> Profile {
                 .insert_full(Function {
                     name: name.as_str().into(),
                     module: 0,
+                    ..Function::default()
                 })
                 .0 as u32;
             *profile.traced.entry((owner, function)).or_default() += Traced {
@@ -37,6 +38,7 @@ fn profile(samples: &[(String, Vec<String>, u64)]) -> Profile {
                 .insert_full(Frame {
                     function,
                     offset: 0,
+                    ..Frame::default()
                 })
                 .0 as u32
         });

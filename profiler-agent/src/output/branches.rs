@@ -2,6 +2,8 @@
 
 use std::io::{self, Write};
 
+use crate::profile::BranchListener;
+
 /// Writes branches as they are decoded. After an error it writes no more.
 pub struct BranchLines<W> {
     out: W,
@@ -17,8 +19,15 @@ impl<W: Write> BranchLines<W> {
         }
     }
 
-    /// Writes one branch. A trace has millions, and `write!` would take most of the time.
-    pub fn write(&mut self, from: u64, to: u64) {
+    /// Returns the first error.
+    pub fn finish(self) -> io::Result<()> {
+        self.result
+    }
+}
+
+impl<W: Write> BranchListener for BranchLines<W> {
+    /// A trace has millions of branches, and `write!` would take most of the time.
+    fn branch(&mut self, from: u64, to: u64) {
         let (mut line, mut start) = ([0; 34], 34);
         for (mut address, separator) in [(to, b'\n'), (from, b' ')] {
             start -= 1;
@@ -33,9 +42,23 @@ impl<W: Write> BranchLines<W> {
             self.result = self.out.write_all(&line[start..]);
         }
     }
+}
 
-    /// Returns the first error.
-    pub fn finish(self) -> io::Result<()> {
-        self.result
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn branches_are_plain_hex() {
+        let (mut random, mut out, mut expected) =
+            (fastrand::Rng::with_seed(4), Vec::new(), String::new());
+        let mut lines = BranchLines::new(&mut out);
+        for _ in 0..1000 {
+            let [from, to] = [(); 2].map(|()| random.u64(..).unbounded_shr(random.u32(..=64)));
+            lines.branch(from, to);
+            expected += &format!("{from:x} {to:x}\n");
+        }
+        lines.finish().unwrap();
+        assert_eq!(String::from_utf8(out).unwrap(), expected);
     }
 }

@@ -35,6 +35,7 @@ fn profile(comm: &[u8], stacks: &[(&[&[u8]], bool, u64)]) -> Profile {
             let function = Function {
                 name: printable(name),
                 module: name.starts_with(b"sys_").into(),
+                ..Function::default()
             };
             let function = profile.functions.insert_full(function).0 as u32;
             profile
@@ -42,6 +43,7 @@ fn profile(comm: &[u8], stacks: &[(&[&[u8]], bool, u64)]) -> Profile {
                 .insert_full(Frame {
                     function,
                     offset: 0x100 + u64::from(function),
+                    ..Frame::default()
                 })
                 .0 as u32
         });
@@ -169,20 +171,6 @@ fn any_name_stays_one_frame_of_text() {
         );
         assert!(!svg.contains("<script>"), "{folded}");
     }
-}
-
-#[test]
-fn branches_are_plain_hex() {
-    let (mut random, mut out, mut expected) =
-        (fastrand::Rng::with_seed(4), Vec::new(), String::new());
-    let mut lines = BranchLines::new(&mut out);
-    for _ in 0..1000 {
-        let [from, to] = [(); 2].map(|()| random.u64(..).unbounded_shr(random.u32(..=64)));
-        lines.write(from, to);
-        expected += &format!("{from:x} {to:x}\n");
-    }
-    lines.finish().unwrap();
-    assert_eq!(String::from_utf8(out).unwrap(), expected);
 }
 
 #[test]

@@ -48,6 +48,7 @@ pub fn add_event(events: &mut Events, attr: &[u8], ids: &[u8]) -> Result<()> {
     };
     let index = events.add(Event {
         name: clock.map_or_else(|| format!("{kind}:{config:#x}").into(), Into::into),
+        config: (kind, config),
         layout,
         counts_time: clock.is_some(),
         period: if flags & FREQ == 0 {

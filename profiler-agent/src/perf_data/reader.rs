@@ -177,9 +177,21 @@ impl PerfData {
                 }
             }
             TIME_CONV => self.events.clock = clock(&mut fields)?,
-            AUXTRACE_INFO => self
-                .trace_info(fields)
-                .context("the description of the trace is damaged")?,
+            AUXTRACE_INFO => {
+                self.trace_info(fields)
+                    .context("the description of the trace is damaged")?;
+                let configs: Vec<_> = self
+                    .events
+                    .list()
+                    .iter()
+                    .map(|event| event.config)
+                    .collect();
+                consume(Record::TraceInfo {
+                    kind: fields.u64()? as u32,
+                    words: fields.0.as_chunks().0,
+                    configs: &configs,
+                });
+            }
             AUXTRACE => {
                 let (size, offset, reference_tsc) = (fields.u64()?, fields.u64()?, fields.u64()?);
                 let (index, tid, cpu) = (fields.u32()?, fields.u32()?, fields.u32()?);
@@ -209,9 +221,7 @@ impl PerfData {
                 let (_pmu_type, clock, has_clock) =
                     (fields.u64()?, clock(&mut fields)?, fields.u64()? != 0);
                 self.events.clock = clock.filter(|_| has_clock);
-                let (_config_bits_and_switch_kind, is_snapshot) =
-                    (fields.words(3)?, fields.u64()? != 0);
-                is_snapshot.then_some("Intel PT in snapshot mode")
+                None
             }
             2 => Some("Intel BTS"),
             3 => Some("CoreSight"),

@@ -1,12 +1,14 @@
 //! Records in, a [`Profile`] out: the stage that joins samples, processes, names and trace.
 
 mod builder;
+mod listeners;
 mod model;
 mod namer;
-mod schedule;
-mod stretches;
+mod refine;
 mod tracing;
 
 pub use builder::Builder;
+pub use listeners::{Listeners, SampleListener, Sampled};
 pub use model::{Frame, Function, Measure, Owner, Profile, Stack, Totals, Traced, Weight};
-pub use tracing::BranchWriter;
+pub use refine::refine;
+pub use tracing::BranchListener;

@@ -29,6 +29,8 @@ pub struct Profile {
     pub stacks: Map<Stack, Weight>,
     /// What trace showed, by owner and function.
     pub traced: Map<(u32, u32), Traced>,
+    /// The call stacks of the trace, where they were asked for. Both weights are instructions.
+    pub traced_stacks: Map<Stack, Weight>,
     /// The nanoseconds that the decoded snapshots cover, by owner.
     pub traced_ns: Map<u32, u64>,
     /// Counts of records.
@@ -58,21 +60,27 @@ pub struct Owner {
 }
 
 /// A function.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Function {
     /// Its name.
     pub name: Arc<str>,
-    /// Its file.
+    /// Its file of code.
     pub module: u32,
+    /// Its source file, if that was looked up.
+    pub source: Option<Arc<str>>,
 }
 
 /// An instruction on a stack.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Frame {
     /// The function that holds it.
     pub function: u32,
     /// Its offset in the function's file. In a caller, it is within the call instruction.
     pub offset: u64,
+    /// Its line in the function's source file, or 0.
+    pub line: u32,
+    /// Whether the function was inlined into that of the next frame, which has the same offset.
+    pub is_inlined: bool,
 }
 
 /// What samples are grouped by.
@@ -157,7 +165,7 @@ impl Profile {
 
     /// A function and its file.
     pub fn function(&self, function: u32) -> (&Arc<str>, &Module) {
-        let Function { name, module } = &self.functions[function as usize];
+        let Function { name, module, .. } = &self.functions[function as usize];
         (name, &self.modules[*module as usize])
     }
 

@@ -177,10 +177,24 @@ impl Namer {
 
 fn add_function(profile: &mut Profile, name: Arc<str>, module: &Module) -> u32 {
     let module = profile.modules.insert_full(module.clone()).0 as u32;
-    profile.functions.insert_full(Function { name, module }).0 as u32
+    profile
+        .functions
+        .insert_full(Function {
+            name,
+            module,
+            ..Function::default()
+        })
+        .0 as u32
 }
 
 fn add_frame(profile: &mut Profile, name: Arc<str>, module: &Module, offset: u64) -> u32 {
     let function = add_function(profile, name, module);
-    profile.frames.insert_full(Frame { function, offset }).0 as u32
+    profile
+        .frames
+        .insert_full(Frame {
+            function,
+            offset,
+            ..Frame::default()
+        })
+        .0 as u32
 }

@@ -64,6 +64,8 @@ impl Layout {
 pub struct Event {
     /// The name as perf spells it.
     pub name: Arc<str>,
+    /// Its type and config.
+    pub config: (u32, u64),
     /// The layout of its records.
     pub layout: Layout,
     /// Whether its period is in nanoseconds.

@@ -16,12 +16,16 @@ pub use event::{AuxQueue, Event, Events, Layout};
 pub use maps::mappings;
 pub use order::Orderer;
 pub use parse::{Header, split};
-pub use sample::{Address, Sample, Snapshot, instructions};
+pub use sample::{Address, BranchStack, Sample, Snapshot, instructions};
 pub use stack::{NATIVE, Rest, StackCopy, Start, UserStack, address_mask};
 
 /// Something that happened on the profiled machine. Times are nanoseconds of the perf clock, and
 /// zero where the source has none.
 #[derive(Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a record is passed on, never stored"
+)]
 pub enum Record<'a> {
     /// An overflow of a sampling event.
     Sample(Sample<'a>),
@@ -58,6 +62,17 @@ pub enum Record<'a> {
         /// Its name, or `None` if it was removed.
         name: Option<&'a [u8]>,
     },
+    /// The kernel patched its own code.
+    TextPoke {
+        /// When.
+        time: u64,
+        /// Where.
+        address: u64,
+        /// The code before.
+        old: &'a [u8],
+        /// The code after.
+        new: &'a [u8],
+    },
     /// A CPU changed tasks.
     Switch {
         /// The CPU.
@@ -73,6 +88,15 @@ pub enum Record<'a> {
     SidebandLost,
     /// The recorder opened events on this thread, and not on whole CPUs.
     TracedThread(u32),
+    /// How the trace of a recording was set up. It comes before any trace.
+    TraceInfo {
+        /// The `type` of `AUXTRACE_INFO`: 1 for Intel PT.
+        kind: u32,
+        /// Its words, the first of which is the PMU's type for Intel PT.
+        words: &'a [[u8; 8]],
+        /// The type and config of each of the recording's events.
+        configs: &'a [(u32, u64)],
+    },
     /// The next piece of a full trace.
     Trace(TracePiece<'a>),
     /// Trace was lost at this position of some AUX buffer.

@@ -178,6 +178,19 @@ impl Events {
                     name,
                 })
             }
+            abi::PERF_RECORD_TEXT_POKE => {
+                let (address, lengths) = (fields.u64()?, fields.u32()?);
+                let (old, new) = (
+                    fields.bytes((lengths & 0xffff).into())?,
+                    fields.bytes((lengths >> 16).into())?,
+                );
+                Some(Record::TextPoke {
+                    time,
+                    address,
+                    old,
+                    new,
+                })
+            }
             abi::PERF_RECORD_AUX => {
                 let (offset, size, flags) = (fields.u64()?, fields.u64()?, fields.u64()?);
                 let lost = flags & u64::from(abi::PERF_AUX_FLAG_TRUNCATED) != 0;

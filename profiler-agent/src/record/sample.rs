@@ -28,6 +28,8 @@ pub struct Sample<'a> {
     pub task: TaskId,
     /// When.
     pub time: u64,
+    /// Where, if the sample says.
+    pub cpu: Option<u32>,
     /// How much of the event the sample stands for.
     pub period: u64,
     /// The thread's name, where the sample has it.
@@ -38,10 +40,19 @@ pub struct Sample<'a> {
     pub kernel_stack: &'a [Address],
     /// The rest of the stack.
     pub user_stack: UserStack<'a>,
-    /// The length of the branch stack.
-    pub branch_entries: u64,
+    /// The last branches.
+    pub branch_stack: BranchStack<'a>,
     /// The hardware trace that led up to the sample.
     pub snapshot: Option<Snapshot<'a>>,
+}
+
+/// The `PERF_SAMPLE_BRANCH_STACK` field. The event's `branch_sample_type` says what it records.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BranchStack<'a> {
+    /// `from`, `to` and the flags of each branch, newest first.
+    pub entries: &'a [[Address; 3]],
+    /// The hardware's index of the newest, where the event asked for it.
+    pub hardware_index: Option<u64>,
 }
 
 /// The `PERF_SAMPLE_AUX` field.
@@ -83,11 +94,10 @@ impl<'a> Sample<'a> {
             TaskId::default()
         };
         let time = word(&mut fields, abi::PERF_SAMPLE_TIME)?.unwrap_or(0);
-        let unused = abi::PERF_SAMPLE_ADDR
-            | abi::PERF_SAMPLE_ID
-            | abi::PERF_SAMPLE_STREAM_ID
-            | abi::PERF_SAMPLE_CPU;
-        fields.words(layout.count(unused))?;
+        fields.words(
+            layout.count(abi::PERF_SAMPLE_ADDR | abi::PERF_SAMPLE_ID | abi::PERF_SAMPLE_STREAM_ID),
+        )?;
+        let cpu = word(&mut fields, abi::PERF_SAMPLE_CPU)?.map(|cpu| cpu as u32);
         let period = word(&mut fields, abi::PERF_SAMPLE_PERIOD)?.unwrap_or(event.period);
         if layout.has(abi::PERF_SAMPLE_READ) {
             skip_read_values(&mut fields, layout.read_format)?;
@@ -105,7 +115,8 @@ impl<'a> Sample<'a> {
             0
         };
         let raw = fields.bytes(raw_size.into())?;
-        let branch_entries = word(&mut fields, abi::PERF_SAMPLE_BRANCH_STACK)?.unwrap_or(0);
+        let branches = word(&mut fields, abi::PERF_SAMPLE_BRANCH_STACK)?.unwrap_or(0);
+        let branch_stack = branch_stack(&mut fields, layout, branches)?;
 
         // perf's limit is for both halves together.
         let end =
@@ -117,7 +128,6 @@ impl<'a> Sample<'a> {
         };
         let mut snapshot = None;
         if layout.has(abi::PERF_SAMPLE_STACK_USER | abi::PERF_SAMPLE_AUX) {
-            skip_branch_stack(&mut fields, layout, branch_entries)?;
             user_stack = copied_stack(&mut fields, layout)?.unwrap_or(user_stack);
         }
         if layout.has(abi::PERF_SAMPLE_AUX) {
@@ -141,7 +151,8 @@ impl<'a> Sample<'a> {
             cgroup_id: None,
             kernel_stack,
             user_stack,
-            branch_entries,
+            branch_stack,
+            cpu,
             snapshot,
         };
         if event.annotated {
@@ -205,19 +216,27 @@ fn skip_read_values(fields: &mut Cursor<'_>, format: u64) -> Result<(), Malforme
         .map(drop)
 }
 
-/// Skips from just after the branch stack's length.
-fn skip_branch_stack(
-    fields: &mut Cursor<'_>,
+/// Reads from just after the branch stack's length.
+fn branch_stack<'a>(
+    fields: &mut Cursor<'a>,
     layout: &Layout,
-    entries: u64,
-) -> Result<(), Malformed> {
+    count: u64,
+) -> Result<BranchStack<'a>, Malformed> {
+    let has = |bit: u32| layout.branch_sample_type & u64::from(bit) != 0;
     // The kernel writes no index where the driver gave no branch stack.
-    if entries != 0 {
-        let option = |bit: u32| u64::from(layout.branch_sample_type & u64::from(bit) != 0);
-        fields.words(option(abi::PERF_SAMPLE_BRANCH_HW_INDEX))?;
-        fields.words(entries.saturating_mul(3 + option(abi::PERF_SAMPLE_BRANCH_COUNTERS)))?;
-    }
-    Ok(())
+    let hardware_index = (count != 0 && has(abi::PERF_SAMPLE_BRANCH_HW_INDEX))
+        .then(|| fields.u64())
+        .transpose()?;
+    let entries = fields.words(count.saturating_mul(3))?.as_chunks().0;
+    fields.words(if has(abi::PERF_SAMPLE_BRANCH_COUNTERS) {
+        count
+    } else {
+        0
+    })?;
+    Ok(BranchStack {
+        entries,
+        hardware_index,
+    })
 }
 
 /// The ABI and the values of a register set. An ABI of 0 means that there were none to take.

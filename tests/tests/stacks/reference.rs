@@ -20,9 +20,10 @@ fn ours(file: &Path) -> Result<Stacks> {
     let data = PerfData::open(File::open(file)?)?;
     let source = Source::Recording {
         symfs: None,
+        kcore: None,
         build_ids: data.origin().build_ids.clone(),
     };
-    let mut builder = Builder::new(source, Store::new(None)?, None);
+    let mut builder = Builder::new(source, Store::new(None)?, Default::default());
     data.read(|record| builder.add(record))?;
     let (profile, mut stacks) = (builder.take(), Stacks::new());
     for (stack, weight) in &profile.stacks {

@@ -1,11 +1,12 @@
 //! What happens at each overflow of the sampling event.
 
+use core::ffi::c_void;
 use core::ptr;
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::BPF_F_CURRENT_CPU;
 use aya_ebpf::helpers::{bpf_get_current_cgroup_id, bpf_ktime_get_ns, bpf_perf_event_output};
-use aya_ebpf::macros::{perf_event, raw_tracepoint};
+use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::maps::PerfEventByteArray;
 use aya_ebpf::programs::{PerfEventContext, RawTracePointContext};
 use bytemuck::Zeroable;
@@ -20,18 +21,20 @@ use crate::unwind::{self, call_chain};
 
 const ENOSPC: i64 = 28;
 
-/// Writes a record for a task in the scope. The macro returns 0 to the kernel, so the sampling
-/// event itself never writes one.
-#[perf_event]
-pub fn on_sample(context: PerfEventContext) -> u32 {
-    sample(&context, unwind::user_stack)
+/// Writes a record for a task in the scope. aya's `perf_event` macro would always return 0, which
+/// keeps the sampling event from writing its own.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "perf_event")]
+pub fn on_sample(context: *mut c_void) -> u32 {
+    sample(&PerfEventContext::new(context.cast()), unwind::user_stack)
 }
 
 /// The same for kernels on which eBPF must not read user memory. The output event copies the
 /// registers and the stack, and the agent unwinds them.
-#[perf_event]
-pub fn on_sample_copy(context: PerfEventContext) -> u32 {
-    sample(&context, |_, _, scratch| {
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "perf_event")]
+pub fn on_sample_copy(context: *mut c_void) -> u32 {
+    sample(&PerfEventContext::new(context.cast()), |_, _, scratch| {
         scratch.annotation.end = End::Miss as u32
     })
 }
@@ -73,7 +76,9 @@ fn sample(
             ..Zeroable::zeroed()
         };
         user_stack(context, cpu, scratch);
-        cpu.count(write(context, cpu, scratch));
+        let outcome = write(context, cpu, scratch);
+        cpu.count(outcome);
+        return u32::from(outcome == Word::Written) & task.filter.passes_samples;
     }
     0
 }

@@ -2,19 +2,16 @@
 
 use foldhash::HashMap;
 
-use super::Traced;
-use super::namer::Namer;
 use crate::image::Images;
 use crate::process::AddressSpace;
+use crate::profile::namer::Namer;
+use crate::profile::{BranchListener, Traced};
 use crate::record::{Snapshot, TscClock};
 use crate::trace::pt::{Queue, widen_tsc};
 use crate::trace::{
     Began, BlockCounts, BlockGraph, Branches, CodeMapping, CodeMemory, Counted, ImageId, Location,
     Outcome, Sink,
 };
-
-/// Takes `from` and `to` of each taken branch, oldest first.
-pub type BranchWriter<'a> = &'a mut dyn FnMut(u64, u64);
 
 /// The thread that a piece of trace belongs to.
 pub struct Thread<'a> {
@@ -36,17 +33,17 @@ enum Input<'a> {
 }
 
 #[derive(Default)]
-pub struct Tracing<'a> {
+pub struct Decoder<'a> {
     graph: BlockGraph,
     queues: HashMap<u32, QueueState>,
     counts: BlockCounts,
     /// Whose blocks `counts` holds.
     counted_owner: u32,
     /// Takes the place of `counts` if it is set.
-    pub branches: Option<BranchWriter<'a>>,
+    pub branches: Option<&'a mut dyn BranchListener>,
 }
 
-impl Tracing<'_> {
+impl Decoder<'_> {
     /// Decodes the snapshot of a sample taken at `time`, leaving out any trace older than `since`.
     pub fn snapshot(
         &mut self,
@@ -153,7 +150,12 @@ impl Tracing<'_> {
             images: &mut namer.images,
         };
         let outcome = match &mut self.branches {
-            Some(write) => input.decode(queue, &mut self.graph, memory, &mut Branches(write)),
+            Some(listener) => input.decode(
+                queue,
+                &mut self.graph,
+                memory,
+                &mut Branches(|from, to| listener.branch(from, to)),
+            ),
             None => input.decode(queue, &mut self.graph, memory, &mut self.counts),
         };
         namer.profile.totals.trace += outcome;

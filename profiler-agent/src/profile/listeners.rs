@@ -1,0 +1,39 @@
+//! What is wanted from a builder besides its profile.
+
+use std::sync::Arc;
+
+use super::BranchListener;
+use crate::image::{Images, Kernel};
+use crate::process::Process;
+use crate::record::Sample;
+use crate::unwind::Unwound;
+
+/// A sample, with what was known at its time.
+#[derive(Clone, Copy)]
+pub struct Sampled<'a> {
+    /// The sample.
+    pub sample: &'a Sample<'a>,
+    /// The thread's name.
+    pub comm: &'a Option<Arc<str>>,
+    /// Its process.
+    pub process: &'a Process,
+    /// The user half of its stack.
+    pub user: &'a Unwound<'a>,
+}
+
+/// Takes each sample, in time order.
+pub trait SampleListener {
+    /// Takes one.
+    fn sample(&mut self, sampled: &Sampled<'_>, images: &mut Images, kernel: &Kernel);
+}
+
+/// By default, nothing.
+#[derive(Default)]
+pub struct Listeners<'a> {
+    /// Takes the decoded trace, which then is not in the profile's functions.
+    pub branches: Option<&'a mut dyn BranchListener>,
+    /// Takes the samples.
+    pub samples: Option<&'a mut dyn SampleListener>,
+    /// Whether the profile is to have the call stacks of the trace, which makes decoding slower.
+    pub traced_stacks: bool,
+}
