@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use crate::image::Source;
-use crate::output::{About, BranchLines, Destination, Format};
+use crate::output::{About, BranchLines, Destination, Format, PerfWriter};
 use crate::profile::{Builder, Listeners, Profile, refine};
 use crate::unwind::Store;
 
@@ -36,14 +36,16 @@ impl OutputArgs {
         let format = self
             .format
             .map_or_else(|| self.path().map_or(Ok(Format::Top), Format::of), Ok)?;
-        let destination = Destination::open(self.path())?;
+        // perf.data has runtime addresses, the kernel's among them.
+        let destination = Destination::open(self.path(), format == Format::Perf)?;
         ensure!(
-            format != Format::Pprof || !destination.is_terminal(),
-            "pprof is binary: give -o FILE, or redirect it"
+            !matches!(format, Format::Pprof | Format::Perf) || !destination.is_terminal(),
+            "that format is binary: give -o FILE, or redirect it"
         );
         Ok(Report {
             format,
             destination,
+            perf: (format == Format::Perf).then(PerfWriter::new).transpose()?,
             inline: self.inline,
             traced: self.traced,
             path: self.path().map(Path::to_owned),
@@ -55,6 +57,7 @@ impl OutputArgs {
 pub struct Report {
     pub format: Format,
     destination: Destination,
+    perf: Option<PerfWriter>,
     inline: bool,
     traced: bool,
     pub path: Option<PathBuf>,
@@ -68,11 +71,15 @@ impl Report {
         store: Store,
         feed: impl FnOnce(&mut Builder<'_>) -> Result<(Profile, T)>,
     ) -> Result<(Profile, T)> {
+        ensure!(
+            self.perf.is_none() || matches!(source, Source::Live),
+            "only `snapshot` writes perf.data"
+        );
         let mut lines = BranchLines::new(self.destination.writer());
         let shows_stacks = matches!(self.format, Format::Folded | Format::Svg | Format::Pprof);
         let listeners = Listeners {
             branches: (self.format == Format::Branches).then_some(&mut lines),
-            samples: None,
+            samples: self.perf.as_mut().map(|perf| perf as _),
             traced_stacks: self.traced || shows_stacks,
         };
         let mut builder = Builder::new(source, store, listeners);
@@ -102,10 +109,11 @@ impl Report {
             }
             _ => {}
         }
-        let written = self
-            .format
-            .write(profile, about, self.destination.writer())
-            .and_then(|()| self.destination.commit());
+        let written = match self.perf {
+            Some(perf) => perf.finish(totals.lost, self.destination.writer()),
+            None => self.format.write(profile, about, self.destination.writer()),
+        };
+        let written = written.and_then(|()| self.destination.commit());
         match self.path {
             Some(path) => written.with_context(|| format!("cannot write {}", path.display())),
             None => written,

@@ -17,13 +17,12 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// Opens `path`, or standard output.
-    pub fn open(path: Option<&Path>) -> Result<Self> {
+    /// Opens `path`, or standard output. A file that `is_private` can be read only by its owner.
+    pub fn open(path: Option<&Path>, is_private: bool) -> Result<Self> {
         let (file, rename) = match path {
             None => (io::stdout().as_fd().try_clone_to_owned()?.into(), None),
-            Some(path) => {
-                Self::create(path).with_context(|| format!("cannot write {}", path.display()))?
-            }
+            Some(path) => Self::create(path, is_private)
+                .with_context(|| format!("cannot write {}", path.display()))?,
         };
         Ok(Self {
             out: BufWriter::with_capacity(128 << 10, file),
@@ -48,7 +47,7 @@ impl Destination {
             .map_or(Ok(()), |(temporary, path)| Ok(temporary.persist(path)?))
     }
 
-    fn create(path: &Path) -> Result<(File, Option<(TempPath, PathBuf)>)> {
+    fn create(path: &Path, is_private: bool) -> Result<(File, Option<(TempPath, PathBuf)>)> {
         let existing = fs::metadata(path).ok();
         if existing.as_ref().is_some_and(|file| !file.is_file())
             || path.starts_with("/dev") && path.is_symlink()
@@ -63,7 +62,11 @@ impl Destination {
         let folder = path.parent().context("it is not a file")?;
         let temporary = tempfile::Builder::new()
             .prefix(".profiler-agent-")
-            .permissions(Permissions::from_mode(0o666))
+            .permissions(Permissions::from_mode(if is_private {
+                0o600
+            } else {
+                0o666
+            }))
             .tempfile_in(folder);
         // The message would name the temporary file, which the user never asked for.
         let (file, temporary) = temporary
@@ -72,7 +75,9 @@ impl Destination {
         if let Some(existing) = existing {
             // Only root can give a file away, and only under sudo does it need to.
             let _ = std::os::unix::fs::fchown(&file, Some(existing.uid()), Some(existing.gid()));
-            file.set_permissions(existing.permissions())?;
+            if !is_private {
+                file.set_permissions(existing.permissions())?;
+            }
         }
         Ok((file, Some((temporary, path))))
     }

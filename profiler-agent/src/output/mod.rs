@@ -3,6 +3,7 @@
 mod branches;
 mod destination;
 mod folded;
+mod perf;
 mod pprof;
 mod summary;
 mod top;
@@ -15,6 +16,7 @@ use anyhow::{Result, bail};
 
 pub use branches::BranchLines;
 pub use destination::Destination;
+pub use perf::PerfWriter;
 
 use crate::profile::Profile;
 
@@ -32,6 +34,8 @@ pub enum Format {
     Svg,
     /// Gzipped pprof (.pprof, .pb.gz)
     Pprof,
+    /// perf.data, with callchains and trace; from `snapshot` only (.data)
+    Perf,
     /// Each taken branch of the hardware trace (.branches)
     Branches,
     /// Counts as JSON (.json)
@@ -65,10 +69,11 @@ impl Format {
                     Some("folded" | "collapsed") => Self::Folded,
                     Some("svg") => Self::Svg,
                     Some("pprof" | "prof") => Self::Pprof,
+                    Some("data") => Self::Perf,
                     Some("branches") => Self::Branches,
                     Some("json") => Self::Summary,
                     Some(extension) => bail!(
-                        "no format goes by the extension .{extension}: give --format, or use .txt, .folded, .svg, .pprof, .branches or .json"
+                        "no format goes by the extension .{extension}: give --format, or use .txt, .folded, .svg, .pprof, .data, .branches or .json"
                     ),
                 },
             },
@@ -84,8 +89,8 @@ impl Format {
                 .try_for_each(|line| writeln!(out, "{line}"))?,
             Self::Svg => folded::write_svg(profile, about, out)?,
             Self::Pprof => pprof::write(profile, about, out)?,
-            // They were written as they were decoded.
-            Self::Branches => {}
+            // These are not made from a profile, but by a listener.
+            Self::Branches | Self::Perf => {}
             Self::Summary => writeln!(out, "{:#}", summary::json(profile, about))?,
         }
         Ok(())

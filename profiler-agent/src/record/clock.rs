@@ -14,6 +14,11 @@ impl TscClock {
         (shift < 64 && mult != 0).then_some(Self { shift, mult, zero })
     }
 
+    /// The shift, the multiplier and the zero, as perf.data stores them.
+    pub fn parts(&self) -> [u64; 3] {
+        [self.shift.into(), self.mult.into(), self.zero]
+    }
+
     /// The perf time of `tsc`.
     pub fn time(&self, tsc: u64) -> u64 {
         self.zero

@@ -10,7 +10,7 @@ use crate::rig;
 
 fn script(file: &Path, itrace: &str, fields: &str) -> Result<String> {
     let mut perf = Command::new("perf");
-    perf.args(["script", "--force", itrace, "-F", fields, "-i"]);
+    perf.args(["script", "--force", "-G", itrace, "-F", fields, "-i"]);
     rig::output(perf.arg(file).env("PERF_CONFIG", "/dev/null"))
 }
 

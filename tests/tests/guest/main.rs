@@ -1,6 +1,7 @@
 //! The agent in guests, where it has a trace PMU and may profile the whole machine.
 
 mod perf;
+mod perf_output;
 mod scope;
 mod sharing;
 mod trace;

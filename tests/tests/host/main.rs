@@ -2,6 +2,7 @@
 
 mod decode;
 mod errors;
+mod perf_output;
 mod scope;
 mod snapshot;
 

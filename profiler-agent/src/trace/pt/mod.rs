@@ -9,9 +9,11 @@ mod overlap;
 mod packet;
 mod psb;
 mod queue;
+mod since;
 mod time;
 
 pub use framer::packets;
 pub use packet::{Ip, Packet};
 pub use queue::Queue;
+pub use since::first_sync_point_since;
 pub use time::{Timestamps, timestamps, widen_tsc};
