@@ -53,6 +53,8 @@ pub struct BranchStack<'a> {
     pub entries: &'a [[Address; 3]],
     /// The hardware's index of the newest, where the event asked for it.
     pub hardware_index: Option<u64>,
+    /// Since when the thread's entries have been neither wiped nor lost, where the source knows.
+    pub unbroken_since: Option<u64>,
 }
 
 /// The `PERF_SAMPLE_AUX` field.
@@ -178,12 +180,14 @@ impl<'a> Sample<'a> {
         } else if !self.event.layout.has(abi::PERF_SAMPLE_STACK_USER) {
             self.user_stack = UserStack::annotated(&annotation, &mut raw)?;
         }
+        // NTP slews CLOCK_MONOTONIC by up to 1/2000 against the perf clock. Err on the late side.
+        let on_cpu = annotation
+            .ktime_ns
+            .saturating_sub(annotation.switched_in_ns);
+        let switched_in = Some(self.time.saturating_sub(on_cpu - on_cpu / 1024));
+        self.branch_stack.unbroken_since = switched_in;
         if let Some(snapshot) = &mut self.snapshot {
-            // NTP slews CLOCK_MONOTONIC by up to 1/2000 against the perf clock. Err on the late side.
-            let on_cpu = annotation
-                .ktime_ns
-                .saturating_sub(annotation.switched_in_ns);
-            snapshot.switched_in = Some(self.time.saturating_sub(on_cpu - on_cpu / 1024));
+            snapshot.switched_in = switched_in;
         }
         Ok(())
     }
@@ -223,8 +227,9 @@ fn branch_stack<'a>(
     count: u64,
 ) -> Result<BranchStack<'a>, Malformed> {
     let has = |bit: u32| layout.branch_sample_type & u64::from(bit) != 0;
-    // The kernel writes no index where the driver gave no branch stack.
-    let hardware_index = (count != 0 && has(abi::PERF_SAMPLE_BRANCH_HW_INDEX))
+    // The kernel writes no index where the driver gave no branch stack. An empty call stack has one.
+    let is_given = count != 0 || has(abi::PERF_SAMPLE_BRANCH_CALL_STACK) && !fields.0.is_empty();
+    let hardware_index = (is_given && has(abi::PERF_SAMPLE_BRANCH_HW_INDEX))
         .then(|| fields.u64())
         .transpose()?;
     let entries = fields.words(count.saturating_mul(3))?.as_chunks().0;
@@ -236,6 +241,7 @@ fn branch_stack<'a>(
     Ok(BranchStack {
         entries,
         hardware_index,
+        unbroken_since: None,
     })
 }
 

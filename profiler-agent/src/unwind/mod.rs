@@ -137,7 +137,8 @@ impl Unwinder {
         }
     }
 
-    fn rule(
+    /// How to get from the frame at `address` to its caller.
+    pub fn rule(
         &mut self,
         arch: &Arch,
         address: u64,
