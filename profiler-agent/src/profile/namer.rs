@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::{Frame, Function, Measure, Owner, Profile, Stack};
 use crate::image::{Image, Images, Kernel, Module, Source};
-use crate::process::{Cgroups, Process};
+use crate::process::{Cgroups, Mapping, Process};
 use crate::record::{Sample, instructions};
 use crate::unwind::{End, Unwound};
 
@@ -104,16 +104,7 @@ impl Namer {
             truncated = false;
         } else {
             for &(address, mapping) in &user.frames {
-                let place = mapping.map(|mapping| {
-                    (
-                        mapping.image(sample.task.tid, &mut self.images),
-                        mapping.offset_of(address),
-                    )
-                });
-                frames.push(match place {
-                    Some((image, offset)) => self.user_frame(&image, offset),
-                    None => self.unknown_frame(),
-                });
+                frames.push(self.mapped_frame(sample.task.tid, address, mapping));
             }
         }
         if frames.is_empty() {
@@ -146,6 +137,15 @@ impl Namer {
         Some(found)
     }
 
+    /// The frame at a user address of the thread `tid`.
+    pub fn mapped_frame(&mut self, tid: u32, address: u64, mapping: Option<&Mapping>) -> u32 {
+        let Some(mapping) = mapping else {
+            return self.unknown_frame();
+        };
+        let image = mapping.image(tid, &mut self.images);
+        self.user_frame(&image, mapping.offset_of(address))
+    }
+
     fn user_frame(&mut self, image: &Image, offset: u64) -> u32 {
         let add = || {
             add_frame(
@@ -158,7 +158,7 @@ impl Namer {
         *self.frames.entry((image.id, offset)).or_insert_with(add)
     }
 
-    fn kernel_frame(&mut self, address: u64) -> u32 {
+    pub fn kernel_frame(&mut self, address: u64) -> u32 {
         *self.frames.entry((KERNEL, address)).or_insert_with(|| {
             let (name, offset) = self.kernel.function(address);
             add_frame(&mut self.profile, name, &self.kernel.module, offset)
