@@ -190,6 +190,7 @@ mod tests {
                     path: b"/a",
                     device: (0, 0),
                     inode,
+                    generation: 0,
                     build_id: &[],
                 };
                 let (parent, parent_model) = (space.clone(), model);

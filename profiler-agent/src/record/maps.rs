@@ -25,6 +25,7 @@ pub fn mappings(maps: &[u8]) -> impl Iterator<Item = Mmap<'_>> {
             path: if path.is_empty() { b"//anon" } else { path },
             device: (hex(major)? as u32, hex(minor)? as u32),
             inode,
+            generation: 0,
             build_id: &[],
         })
     })

@@ -133,6 +133,8 @@ pub struct Mmap<'a> {
     pub device: (u32, u32),
     /// The file's inode, or 0.
     pub inode: u64,
+    /// What tells the files apart that have had this inode, or 0.
+    pub generation: u32,
     /// The file's build ID, or nothing.
     pub build_id: &'a [u8],
 }

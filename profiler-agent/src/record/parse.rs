@@ -227,6 +227,7 @@ impl Events {
             path: &[],
             device: (0, 0),
             inode: 0,
+            generation: 0,
             build_id: &[],
         };
         if header.kind == abi::PERF_RECORD_MMAP2 {
@@ -236,6 +237,7 @@ impl Events {
                 mmap.build_id = identity.bytes(size.into())?;
             } else {
                 (mmap.device, mmap.inode) = ((identity.u32()?, identity.u32()?), identity.u64()?);
+                mmap.generation = identity.u32()?;
             }
             let _protection_and_flags = fields.u64()?;
         }

@@ -36,6 +36,8 @@ pub struct Sample<'a> {
     pub comm: Option<&'a [u8]>,
     /// The thread's cgroup, where the sample has it.
     pub cgroup_id: Option<u64>,
+    /// Its time by `CLOCK_MONOTONIC`, where the sample has it.
+    pub monotonic_ns: Option<u64>,
     /// The interrupted address if it was in the kernel, then return addresses.
     pub kernel_stack: &'a [Address],
     /// The rest of the stack.
@@ -151,6 +153,7 @@ impl<'a> Sample<'a> {
             period,
             comm: None,
             cgroup_id: None,
+            monotonic_ns: None,
             kernel_stack,
             user_stack,
             branch_stack,
@@ -171,6 +174,7 @@ impl<'a> Sample<'a> {
         self.comm = Some(Cursor(comm).text());
         self.period = annotation.period;
         self.cgroup_id = Some(annotation.cgroup_id);
+        self.monotonic_ns = Some(annotation.ktime_ns);
         self.kernel_stack = raw.words(annotation.kernel_frames.into())?;
         if self.kernel_stack.len() == MAX_KERNEL_FRAMES {
             self.user_stack = UserStack {

@@ -6,18 +6,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use super::check::Check;
 use crate::capture::{
     Capture, Sampling, Scope, TraceMode, TracePmu, Unwinding, can_list_children, check_privileges,
 };
 use crate::cgroup::Hierarchy;
 use crate::image::{Kernel, Source};
-
-struct Check {
-    name: &'static str,
-    /// What works, or why it does not.
-    finding: Result<String>,
-    remedy: &'static str,
-}
 
 /// Exits with a failure only if sampling does not work.
 pub fn execute() -> Result<ExitCode> {
@@ -40,17 +34,7 @@ pub fn execute() -> Result<ExitCode> {
         "profiler-agent {} on Linux {release}, {machine}\n",
         env!("CARGO_PKG_VERSION")
     )?;
-    for Check {
-        name,
-        finding,
-        remedy,
-    } in &checks
-    {
-        match finding {
-            Ok(finding) => writeln!(out, "yes  {name:16}{finding}")?,
-            Err(error) => writeln!(out, "no   {name:16}{error:#}\n{:21}{remedy}", "")?,
-        }
-    }
+    checks.iter().try_for_each(|check| write!(out, "{check}"))?;
     Ok(if checks[0].finding.is_ok() {
         ExitCode::SUCCESS
     } else {

@@ -1,5 +1,6 @@
 //! `doctor`: what can be done here, and how to enable the rest.
 
+mod check;
 mod machine;
 mod process;
 mod self_test;
