@@ -1,7 +1,7 @@
 //! The trace PMU, and the group of events that takes snapshots of one CPU's trace.
 
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use perf_event_open_sys::bindings::perf_event_attr as Attr;
@@ -46,6 +46,35 @@ impl TracePmu {
             config,
         })
     }
+
+    /// Runs `work` on this thread, and returns the last `bytes` of its trace.
+    pub fn trace_this_thread(self, bytes: usize, work: impl FnOnce()) -> Result<Vec<u8>> {
+        let mut ring = self.open("this thread", PerfEvent::open_on_this_thread)?;
+        ring.map_aux(bytes).context("mapping the trace buffer")?;
+        ring.event().enable().context("starting intel_pt")?;
+        work();
+        ring.event().disable().context("stopping intel_pt")?;
+        Ok(ring.copy_aux())
+    }
+
+    /// Has `open` open a stopped event that traces user space on `place`.
+    fn open(self, place: &str, open: impl FnOnce(Attr) -> io::Result<PerfEvent>) -> Result<Ring> {
+        let mut attr = Attr {
+            type_: self.kind,
+            config: self.config,
+            ..Attr::default()
+        };
+        attr.set_disabled(1);
+        attr.set_exclude_kernel(1);
+        attr.set_exclude_hv(1);
+        let event = open(attr).map_err(|error| match error.raw_os_error() {
+            Some(libc::EBUSY) => {
+                anyhow!("the intel_pt PMU is busy: perf or another tracer holds it")
+            }
+            _ => anyhow!(error).context(format!("opening intel_pt on {place}")),
+        })?;
+        Ring::map(event, 0).context("mapping the ring of intel_pt")
+    }
 }
 
 /// A leader that traces user space into an overwrite buffer, and a bpf-output member whose
@@ -61,23 +90,8 @@ pub struct TraceGroup {
 impl TraceGroup {
     /// Opens the group, stopped. Its samples go to the permanent ring of `cpu`.
     pub fn open(pmu: TracePmu, cpu: &Cpu, format: &Format) -> Result<Self> {
-        let mut attr = Attr {
-            type_: pmu.kind,
-            config: pmu.config,
-            ..Attr::default()
-        };
-        attr.set_disabled(1);
-        attr.set_exclude_kernel(1);
-        attr.set_exclude_hv(1);
-        let leader = PerfEvent::open(attr, cpu.number, None).map_err(|error| {
-            match error.raw_os_error() {
-                Some(libc::EBUSY) => {
-                    anyhow!("the intel_pt PMU is busy: perf or another tracer holds it")
-                }
-                _ => anyhow!(error).context(format!("opening intel_pt on CPU {}", cpu.number)),
-            }
-        })?;
-        let mut leader = Ring::map(leader, 0).context("mapping the ring of intel_pt")?;
+        let place = format!("CPU {}", cpu.number);
+        let mut leader = pmu.open(&place, |attr| PerfEvent::open(attr, cpu.number, None))?;
         let attr = format.attr();
         leader
             .map_aux(2 * attr.aux_sample_size as usize)

@@ -103,6 +103,14 @@ impl Images {
         image
     }
 
+    /// The copy of the recorded kernel's code, if one was given.
+    pub fn kcore(&self) -> Option<&std::path::Path> {
+        match &self.source {
+            Source::Recording { kcore, .. } => kcore.as_deref(),
+            Source::Live => None,
+        }
+    }
+
     /// The image with `id`, unless it has been swept.
     pub fn get(&self, id: u32) -> Option<&Rc<Image>> {
         Some(&self.slots.get(id as usize)?.as_ref()?.image)

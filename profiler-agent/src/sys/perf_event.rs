@@ -8,25 +8,32 @@ use perf_event_open_sys::{ioctls, perf_event_open};
 
 use super::checked;
 
-/// An event that covers every task of one CPU. Dropping it and its mappings removes it.
+/// An event that covers one CPU or one thread. Dropping it and its mappings removes it.
 #[derive(Debug)]
 pub struct PerfEvent(OwnedFd);
 
 impl PerfEvent {
     /// Opens the event on `cpu`, in the group of `leader` if there is one.
-    pub fn open(mut attr: perf_event_attr, cpu: u32, leader: Option<&Self>) -> io::Result<Self> {
+    pub fn open(attr: perf_event_attr, cpu: u32, leader: Option<&Self>) -> io::Result<Self> {
+        Self::open_on(attr, -1, cpu as i32, leader)
+    }
+
+    /// Opens the event on the calling thread, wherever it runs.
+    pub fn open_on_this_thread(attr: perf_event_attr) -> io::Result<Self> {
+        Self::open_on(attr, 0, -1, None)
+    }
+
+    fn open_on(
+        mut attr: perf_event_attr,
+        tid: i32,
+        cpu: i32,
+        leader: Option<&Self>,
+    ) -> io::Result<Self> {
         attr.size = size_of::<perf_event_attr>() as u32;
         let group = leader.map_or(-1, Self::raw);
         // SAFETY: `attr.size` is the size of `attr`, and none of our events holds a pointer in it.
-        let fd = unsafe {
-            perf_event_open(
-                &mut attr,
-                -1,
-                cpu as i32,
-                group,
-                PERF_FLAG_FD_CLOEXEC.into(),
-            )
-        };
+        let fd =
+            unsafe { perf_event_open(&mut attr, tid, cpu, group, PERF_FLAG_FD_CLOEXEC.into()) };
         // SAFETY: the descriptor is new, so nothing else owns it.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(checked(fd)?) }))
     }

@@ -51,6 +51,20 @@ impl Ring {
         Ok(())
     }
 
+    /// The AUX area, oldest byte first. Its head is current only once the event is disabled.
+    pub fn copy_aux(&self) -> Vec<u8> {
+        let head = self
+            .field(offset_of!(Page, aux_head))
+            .load(Ordering::Acquire);
+        let words = self.aux.iter().flat_map(SharedMemory::words);
+        let mut bytes: Vec<_> = words
+            .flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes())
+            .collect();
+        let oldest = (head as usize).checked_rem(bytes.len());
+        bytes.rotate_left(oldest.unwrap_or(0));
+        bytes
+    }
+
     /// The event that owns the ring.
     pub fn event(&self) -> &PerfEvent {
         &self.event
