@@ -3,12 +3,26 @@
 use anyhow::{Result, anyhow, ensure};
 use aya::util::KernelVersion;
 
+use super::object::Plan;
+
 /// Fails with the reason why eBPF must leave user stacks to the agent.
 pub fn check_kernel_unwinding() -> Result<()> {
     check_version(
         KernelVersion::current()
             .map_err(|error| anyhow!("the kernel's version is unknown: {error}"))?,
     )
+}
+
+/// An old kernel's verifier trips over the unwinder's callbacks with a message that helps nobody.
+/// The version alone does not decide, since distributions backport `bpf_loop`.
+pub fn explain_refusal(plan: &Plan, error: anyhow::Error) -> anyhow::Error {
+    match KernelVersion::current() {
+        Ok(version) if plan.unwinds && version < KernelVersion::new(5, 17, 0) => {
+            log::debug!("{error:#}");
+            anyhow!("Linux {version} is too old to unwind in eBPF: it lacks bpf_loop")
+        }
+        _ => error,
+    }
 }
 
 fn check_version(version: KernelVersion) -> Result<()> {

@@ -18,7 +18,7 @@ use profiler_ebpf::lineage::{Lineage, Seed};
 use profiler_ebpf::unwind::tables;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::kernel_support::check_kernel_unwinding;
+use super::kernel_support::{check_kernel_unwinding, explain_refusal};
 use super::object::{Plan, tracepoint};
 use super::{Counts, Scope, Unwinding, lineage};
 use crate::record::{NATIVE, address_mask};
@@ -76,7 +76,7 @@ impl Program {
             .unwinds
             .then(check_kernel_unwinding)
             .transpose()
-            .and_then(|_| plan.load())
+            .and_then(|_| plan.load().map_err(|error| explain_refusal(&plan, error)))
         {
             Err(reason) if unwinding == Unwinding::Auto => {
                 plan.unwinds = false;
@@ -106,6 +106,11 @@ impl Program {
             trace_outputs: Outputs(Map::HashMap(data(take("TRACE_OUTPUT")?)?).try_into()?),
             ebpf,
         };
+        // Before the first sample, whose return addresses would otherwise all be masked to zero.
+        if let Some(tables) = program.tables()? {
+            let mask = address_mask(&NATIVE, (&raw const tables).addr() as u64);
+            tables.store(tables::ADDRESS_MASK as usize, &[mask]);
+        }
         program.write_filter();
         program.refresh_cgroups()?;
         program.follow_tasks(scope)?;
@@ -122,13 +127,9 @@ impl Program {
         let Some(Map::Array(map)) = self.ebpf.map("TABLES").filter(|_| self.unwinds()) else {
             return Ok(None);
         };
-        let memory = SharedMemory::map(map.fd(), tables::WORDS as usize * 8)
-            .context("mapping the unwind tables")?;
-        memory.store(
-            tables::ADDRESS_MASK as usize,
-            &[address_mask(&NATIVE, (&raw const memory).addr() as u64)],
-        );
-        Ok(Some(memory))
+        SharedMemory::map(map.fd(), tables::WORDS as usize * 8)
+            .context("mapping the unwind tables")
+            .map(Some)
     }
 
     /// The descriptor that becomes readable when a stack has been handed over.

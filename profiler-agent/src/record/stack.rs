@@ -94,11 +94,12 @@ impl Start<'_> {
 }
 
 /// The bits of a return address that are not a pointer authentication code, given an address of
-/// the same process's stack. Stacks are in the upper half of an address space of 39 bits or more.
+/// the same process's stack. The kernel puts stacks at the top of an address space of 39 bits or more.
+/// One that is elsewhere, as Go's are, says nothing, and most address spaces have 48 bits.
 pub fn address_mask(arch: &Arch, stack: u64) -> u64 {
     match stack.checked_ilog2() {
         _ if arch.call_pushes => u64::MAX,
-        Some(bit @ 38..48) => (2 << bit) - 1,
+        Some(bit @ 38..48) if stack >> (bit - 3) == 0b1111 => (2 << bit) - 1,
         _ => (1 << 48) - 1,
     }
 }

@@ -160,8 +160,7 @@ impl Rows {
 
     /// LLVM's linker, and every linker for arm64, describes no PLT (the psABIs' "Procedure Linkage Table").
     fn add_lazy_plt(&mut self, arch: &Arch, image: &Image, plt: Range<u64>) {
-        // The first entry calls the dynamic linker.
-        self.push(plt.start, Rule::of(Kind::UNKNOWN));
+        self.add_plt_header(arch, image, plt.start);
         let entries =
             plt.start + if arch.call_pushes { 16 } else { 32 }..plt.end.min(self.chunk.end);
         let mut code = [0; 7];
@@ -179,6 +178,22 @@ impl Rows {
             }
             _ => {}
         }
+    }
+
+    /// The first entry, which saves a register or two and jumps to the dynamic linker.
+    fn add_plt_header(&mut self, arch: &Arch, image: &Image, start: u64) {
+        let mut code = [0; 8];
+        image.read(start, &mut code);
+        let (pushed, length) = match code {
+            // `push slot`, after the entry's own push.
+            [0xff, 0x35, ..] if arch.call_pushes => (8, 6),
+            // `stp x16, x30, [sp, #-16]!`, perhaps after `bti c`.
+            [0xf0, 0x7b, 0xbf, 0xa9, ..] if !arch.call_pushes => (0, 4),
+            [.., 0xf0, 0x7b, 0xbf, 0xa9] if !arch.call_pushes => (0, 8),
+            _ => return self.push(start, Rule::of(Kind::UNKNOWN)),
+        };
+        self.push(start, cfi::at_entry(arch, pushed));
+        self.push(start + length, cfi::at_entry(arch, 16));
     }
 
     fn add_signal_trampolines(&mut self, arch: &Arch, image: &Image) {
