@@ -19,6 +19,8 @@ pub mod process;
 pub mod trace;
 pub mod unwind;
 
+pub mod lbr;
+
 pub mod profile;
 
 pub mod metrics;

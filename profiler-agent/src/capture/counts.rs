@@ -18,6 +18,8 @@ pub struct Counts {
     pub kept: u64,
     /// Trace snapshots that did not fit in the ring.
     pub snapshots_dropped: u64,
+    /// Samples that were kept without the branch stack that they should have had.
+    pub branch_stacks_lost: u64,
     /// Tasks of the scope that could not be followed, because there were too many.
     pub tasks_untracked: u64,
     /// Records of process life that were lost.
@@ -50,6 +52,11 @@ impl Counts {
             ("queue_full", self.queue_full),
             ("malformed", self.malformed),
         ]
+    }
+
+    /// The samples that passed the filter and did not reach the stream.
+    pub(super) fn dropped(&self) -> u64 {
+        self.ring_full + self.output_failed + self.queue_full
     }
 
     /// The overflows that ran the eBPF program.

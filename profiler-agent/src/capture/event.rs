@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
 
+use super::format::Format;
 use crate::sys::PerfEvent;
 
 /// perf's generic events, with their types and numbers (`enum perf_hw_id` and `enum perf_sw_ids`).
@@ -103,6 +104,19 @@ impl FromStr for SampledEvent {
 }
 
 impl SampledEvent {
+    /// The event that `--lbr` implies.
+    pub fn cycles() -> Self {
+        Self {
+            name: "cycles".into(),
+            kind: abi::PERF_TYPE_HARDWARE,
+            config: abi::PERF_COUNT_HW_CPU_CYCLES.into(),
+        }
+    }
+
+    pub(super) fn is_software(&self) -> bool {
+        self.kind == abi::PERF_TYPE_SOFTWARE
+    }
+
     /// Whether its period is in nanoseconds.
     pub fn counts_time(&self) -> bool {
         (self.kind, self.config) == (abi::PERF_TYPE_SOFTWARE, 0)
@@ -114,22 +128,35 @@ impl SampledEvent {
     }
 
     /// Opens it on `cpu`, stopped. The kernel adjusts the period of all but a clock to reach `frequency`.
-    pub(super) fn open(&self, cpu: u32, frequency: u32, cores: &CorePmus) -> Result<PerfEvent> {
+    pub(super) fn open(
+        &self,
+        cpu: u32,
+        frequency: u32,
+        cores: &CorePmus,
+        samples: &Format,
+    ) -> Result<PerfEvent> {
         let (type_, config) = self.on(cores.of(cpu));
         let mut attr = Attr {
             type_,
             config,
             ..Attr::default()
         };
+        if let Some(branches) = samples.branch_event() {
+            attr.sample_type = branches.layout.sample_type;
+            attr.branch_sample_type = branches.layout.branch_sample_type;
+            // Its ring's LOST records may be written in its name.
+            attr.set_sample_id_all(1);
+        }
         attr.set_disabled(1);
         attr.set_freq(1);
         attr.sample_freq = frequency.into();
         PerfEvent::open(attr, cpu, None).map_err(|error| match error.raw_os_error() {
-            Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV) => {
-                anyhow!("--event {}: this CPU cannot sample it (virtual machines often have no counters)", self.name)
-            }
             Some(libc::EINVAL) if max_sample_rate().is_some_and(|most| most < frequency) => {
                 anyhow!("--frequency {frequency} is above kernel.perf_event_max_sample_rate")
+            }
+            _ if let Some(refusal) = samples.lbr.and_then(|lbr| lbr.refusal(&error)) => refusal,
+            Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV) => {
+                anyhow!("--event {}: this CPU cannot sample it (virtual machines often have no counters)", self.name)
             }
             _ => anyhow!(error).context(format!("opening {}", self.name)),
         })

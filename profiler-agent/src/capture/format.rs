@@ -2,7 +2,7 @@
 
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
 
-use super::SampledEvent;
+use super::{Lbr, SampledEvent};
 use crate::record::{Event, Layout};
 
 const COMMON_FIELDS: u32 =
@@ -25,16 +25,19 @@ pub struct Format {
     is_output: bool,
     copies_stack: bool,
     trace_bytes: u32,
+    /// The branch stack that follows each, in a record of the sampled event.
+    pub lbr: Option<Lbr>,
 }
 
 impl Format {
     /// The bpf-output event for samples of `event`.
-    pub fn samples(event: &SampledEvent, copies_stack: bool) -> Self {
+    pub fn samples(event: &SampledEvent, copies_stack: bool, lbr: Option<Lbr>) -> Self {
         Self {
             event: event.clone(),
             is_output: true,
             copies_stack,
             trace_bytes: 0,
+            lbr,
         }
     }
 
@@ -42,7 +45,7 @@ impl Format {
     pub fn sideband() -> Self {
         Self {
             is_output: false,
-            ..Self::samples(&SampledEvent::default(), false)
+            ..Self::samples(&SampledEvent::default(), false, None)
         }
     }
 
@@ -57,6 +60,7 @@ impl Format {
     /// The size of a sample with a deep stack.
     pub fn large_sample(&self) -> usize {
         (1024 + self.stack_bytes() + self.trace_bytes) as usize
+            + self.lbr.map_or(0, |_| Lbr::RECORD_BYTES)
     }
 
     pub fn attr(&self) -> Attr {
@@ -91,6 +95,14 @@ impl Format {
         }
     }
 
+    /// The records of the sampled event itself, if it writes any.
+    pub fn branch_event(&self) -> Option<Event> {
+        let fields = COMMON_FIELDS | abi::PERF_SAMPLE_CPU | abi::PERF_SAMPLE_BRANCH_STACK;
+        let mut event = self.lbr.map(|_| self.event())?;
+        (event.layout.sample_type, event.annotated) = (fields.into(), false);
+        Some(event)
+    }
+
     fn layout(&self) -> Layout {
         let fields = [
             (self.is_output, abi::PERF_SAMPLE_RAW),
@@ -99,6 +111,7 @@ impl Format {
                 abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER,
             ),
             (self.trace_bytes != 0, abi::PERF_SAMPLE_AUX),
+            (self.lbr.is_some(), abi::PERF_SAMPLE_CPU),
         ];
         let fields = fields
             .iter()
@@ -107,6 +120,8 @@ impl Format {
         Layout {
             sample_type: fields.into(),
             regs_user: if self.copies_stack { REGISTERS } else { 0 },
+            // For the stages that get the sample once it has its branch stack.
+            branch_sample_type: self.lbr.map_or(0, Lbr::sample_type),
             sample_id_all: true,
             ..Layout::default()
         }

@@ -1,5 +1,6 @@
 //! Live capture: the eBPF programs, the perf events of every CPU, and the thread that drains them.
 
+mod branches;
 mod counts;
 mod event;
 mod format;
@@ -22,6 +23,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+pub use branches::Lbr;
 pub use counts::Counts;
 pub use event::SampledEvent;
 pub use lineage::can_list_children;
@@ -55,7 +57,7 @@ impl Capture {
         check_privileges()?;
         let limits = Limits::raise();
         let mut tracer = Tracer::new(sampling)?;
-        let mut program = Program::load(scope, sampling.unwinding)?;
+        let mut program = Program::load(scope, sampling)?;
         let rings = Rings::open(&mut program, sampling, tracer.snapshot_size())?;
         tracer.start(&mut program, &rings)?;
         rings.enable()?;

@@ -20,7 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::kernel_support::{check_kernel_unwinding, explain_refusal};
 use super::object::{Plan, tracepoint};
-use super::{Counts, Scope, Unwinding, lineage};
+use super::{Counts, Sampling, Scope, Unwinding, lineage};
 use crate::record::{NATIVE, address_mask};
 use crate::sys::{PerfEvent, SharedMemory};
 
@@ -59,7 +59,8 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn load(scope: &Scope, unwinding: Unwinding) -> Result<Self> {
+    pub fn load(scope: &Scope, sampling: &Sampling) -> Result<Self> {
+        let unwinding = sampling.unwinding;
         let cpu_count =
             aya::util::nr_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
         let mut threads = 0;
@@ -95,7 +96,10 @@ impl Program {
             plan,
             fallback_reason,
             stacks: take("STACKS")?.try_into()?,
-            filter: scope.filter(),
+            filter: Filter {
+                passes_samples: sampling.lbr.is_some().into(),
+                ..scope.filter()
+            },
             filter_memory: SharedMemory::map(data(take("FILTER")?)?.fd(), size_of::<Filter>())?,
             cpus: SharedMemory::map(data(take("CPUS")?)?.fd(), cpu_count * size_of::<CpuState>())?,
             seeds: take("SEEDS")?.try_into()?,

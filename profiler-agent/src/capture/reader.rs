@@ -35,6 +35,7 @@ pub fn spawn(capture: Capture, tick: Duration) -> Result<(Stream, Stopper)> {
     let (stopped, stop) = std::io::pipe()?;
     let (batches, received) = mpsc::channel();
     let queued = Arc::new(AtomicUsize::new(0));
+    let has_branches = capture.rings.format.lbr.is_some();
     let reader = Reader {
         capture,
         batches,
@@ -45,7 +46,10 @@ pub fn spawn(capture: Capture, tick: Duration) -> Result<(Stream, Stopper)> {
     let thread = std::thread::Builder::new()
         .name("rings".into())
         .spawn(move || reader.run(&stopped, tick))?;
-    Ok((Stream::new(received, queued, thread), Stopper(stop)))
+    Ok((
+        Stream::new(received, queued, thread, has_branches),
+        Stopper(stop),
+    ))
 }
 
 impl Reader {

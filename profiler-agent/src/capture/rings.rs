@@ -3,12 +3,13 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result, anyhow};
+use aya::programs::raw_trace_point::RawTracePointLink;
 use perf_event_open_sys::bindings::perf_event_attr as Attr;
 
-use super::Sampling;
 use super::event::CorePmus;
 use super::format::Format;
 use super::program::Program;
+use super::{Lbr, Sampling};
 use crate::record::Events;
 use crate::sys::{PerfEvent, Ring};
 
@@ -37,6 +38,8 @@ pub struct Rings {
     pub format: Format,
     /// The period of the sampled event, if it is a clock.
     period_ns: Option<u64>,
+    /// Annotations have the time of the last context switch where that wipes call stacks.
+    _switches: Option<RawTracePointLink>,
 }
 
 impl Rings {
@@ -47,28 +50,42 @@ impl Rings {
         snapshot_size: Option<u32>,
     ) -> Result<Self> {
         // Room for an eighth of a second, in case the reader is slow to get a CPU.
-        let format = Format::samples(&sampling.event, !program.unwinds());
+        let format = Format::samples(&sampling.event, !program.unwinds(), sampling.lbr);
         let sample = format.with_trace(snapshot_size.unwrap_or(0)).large_sample();
         let ring_size =
             (sample * (sampling.frequency as usize / 8).max(8)).clamp(64 << 10, 4 << 20);
 
+        let is_wiped = sampling.lbr.is_some_and(Lbr::is_wiped_at_switches);
         let mut rings = Self {
             cpus: Vec::new(),
             events: Events::default(),
             format,
             period_ns: sampling.event.counts_time().then(|| sampling.period_ns()),
+            _switches: is_wiped.then(|| program.watch_switches()).transpose()?,
         };
         let plain = rings.events.add(rings.format.event());
         let sideband = rings.events.add(Format::sideband().event());
+        let branches = rings
+            .format
+            .branch_event()
+            .map(|event| rings.events.add(event));
         let cores = CorePmus::find()?;
         for number in
             aya::util::online_cpus().map_err(|(path, error)| anyhow!(error).context(path))?
         {
-            let clock = sampling.event.open(number, sampling.frequency, &cores)?;
+            let clock = sampling
+                .event
+                .open(number, sampling.frequency, &cores, &rings.format)?;
             let cpu = Cpu::open(number, clock, program, &rings.format, ring_size);
             let cpu = cpu.with_context(|| format!("setting up CPU {number}"))?;
             rings.events.bind(cpu.samples.event().id()?, plain);
             rings.events.bind(cpu.sideband.event().id()?, sideband);
+            if let Some(branches) = branches {
+                cpu.clock
+                    .set_output(cpu.samples.event())
+                    .context("giving branch stacks a ring")?;
+                rings.events.bind(cpu.clock.id()?, branches);
+            }
             rings.cpus.push(cpu);
         }
         Ok(rings)

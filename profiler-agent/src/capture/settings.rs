@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::SampledEvent;
+use super::{Lbr, SampledEvent};
 
 /// When to take hardware-trace snapshots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -52,6 +52,8 @@ pub struct Sampling {
     pub windows: Option<TraceWindows>,
     /// The bytes of trace in each sample.
     pub aux_sample_size: u64,
+    /// The branch records in each sample.
+    pub lbr: Option<Lbr>,
 }
 
 impl Default for Sampling {
@@ -63,6 +65,7 @@ impl Default for Sampling {
             trace: TraceMode::Auto,
             windows: None,
             aux_sample_size: 8 << 10,
+            lbr: None,
         }
     }
 }
@@ -101,6 +104,17 @@ impl Sampling {
             size >= least,
             "--aux-sample-size {size} is too small: with less than {least} bytes, few samples could be decoded"
         );
+        if self.lbr.is_some() {
+            ensure!(
+                !self.event.is_software(),
+                "--lbr needs a hardware event, and {} is none: leave --event out to sample cycles",
+                self.event.name
+            );
+            ensure!(
+                self.trace != TraceMode::On,
+                "--lbr cannot be used with hardware trace, which --trace on and --format branches ask for"
+            );
+        }
         if let Some(TraceWindows { length, period }) = self.windows {
             ensure!(
                 !length.is_zero(),

@@ -10,6 +10,7 @@ use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
 use profiler_ebpf::annotation::StackPage;
 
 use super::Counts;
+use super::branches::Join;
 use super::handover::Handovers;
 use super::rings::Round;
 use crate::record::{Events, Header, Orderer, Record, split};
@@ -54,6 +55,7 @@ pub struct Stream {
     reader: JoinHandle<Result<()>>,
     orderer: Orderer,
     handovers: Handovers,
+    branches: Option<Join>,
     counts: Counts,
 }
 
@@ -62,6 +64,7 @@ impl Stream {
         batches: mpsc::Receiver<Batch>,
         queued: Arc<AtomicUsize>,
         reader: JoinHandle<Result<()>>,
+        has_branches: bool,
     ) -> Self {
         Self {
             batches,
@@ -69,6 +72,7 @@ impl Stream {
             reader,
             orderer: Orderer::default(),
             handovers: Handovers::default(),
+            branches: has_branches.then(Join::default),
             counts: Counts::default(),
         }
     }
@@ -80,12 +84,14 @@ impl Stream {
             kept,
             malformed,
             sideband_lost,
+            branch_stacks_lost,
             ..
         } = self.counts;
         let mut counts = Counts {
             kept,
             malformed,
             sideband_lost,
+            branch_stacks_lost,
             ..batch.status.counts
         };
         if batch.sideband_dropped != 0 {
@@ -93,6 +99,16 @@ impl Stream {
             consume(Record::SidebandLost);
         }
         self.handovers.add(&batch.stack_pages, batch.time);
+        let is_lossy = counts.dropped() != self.counts.dropped();
+        let samples = batch.rounds.each_ref().map(|round| {
+            // The LOST records of a sample ring repeat what the eBPF program has counted.
+            let samples = split(&round.samples).filter(|(header, _)| is_sample(header));
+            let samples = samples.map(|(_, record)| record);
+            match &mut self.branches {
+                Some(branches) => branches.pair(samples, &batch.events, is_lossy),
+                None => samples.collect(),
+            }
+        });
         let mut release = |record: &[u8]| match batch.events.parse(record) {
             Ok(Some(Record::Lost(count))) => {
                 counts.sideband_lost += count;
@@ -101,6 +117,9 @@ impl Stream {
             Ok(Some(Record::Sample(mut sample))) => {
                 counts.kept += 1;
                 self.handovers.attach(&mut sample);
+                if let Some(branches) = &mut self.branches {
+                    counts.branch_stacks_lost += u64::from(!branches.attach(&mut sample));
+                }
                 consume(Record::Sample(sample));
             }
             Ok(Some(record)) => consume(record),
@@ -110,10 +129,9 @@ impl Stream {
             }
             Err(_) => counts.sideband_lost += 1,
         };
-        for round in &batch.rounds {
-            // The LOST records of a sample ring repeat what the eBPF program has counted.
-            let samples = split(&round.samples).filter(|(header, _)| is_sample(header));
-            for (_, record) in split(&round.sideband).chain(samples) {
+        for (round, samples) in batch.rounds.iter().zip(samples) {
+            let sideband = split(&round.sideband).map(|(_, record)| record);
+            for record in sideband.chain(samples) {
                 self.orderer
                     .push(batch.events.time(record).unwrap_or(0), record);
             }
@@ -123,6 +141,7 @@ impl Stream {
             self.orderer.finish(&mut release);
         }
         self.handovers.expire(batch.time);
+        self.branches.iter_mut().for_each(Join::end_batch);
         self.queued.fetch_sub(batch.size(), Ordering::Relaxed);
         self.counts = counts;
         Some(Status {

@@ -50,7 +50,8 @@ impl Tracer {
             last_ids: Vec::new(),
             events: Arc::default(),
         };
-        if sampling.trace != TraceMode::Off {
+        // Older cores cannot trace and record branches at once.
+        if sampling.trace != TraceMode::Off && sampling.lbr.is_none() {
             match TracePmu::find() {
                 Ok(pmu) => tracer.pmu = Some(pmu),
                 Err(error) if required => return Err(error.context("--trace on")),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use crate::capture::{SampledEvent, Sampling, Scope, TraceMode, TraceWindows, Unwinding};
+use crate::capture::{Lbr, SampledEvent, Sampling, Scope, TraceMode, TraceWindows, Unwinding};
 
 #[derive(Args)]
 #[command(
@@ -47,9 +47,9 @@ pub struct SamplingArgs {
     /// Samples per second of CPU time
     #[arg(long, short = 'F', value_name = "HZ", default_value_t = 97)]
     frequency: u32,
-    /// What to sample: one of perf's generic events, or a raw code such as r01c2
-    #[arg(long, short, value_name = "NAME", default_value = "cpu-clock")]
-    event: SampledEvent,
+    /// What to sample: one of perf's generic events, or a raw code such as r01c2 [default: cpu-clock, or cycles with --lbr]
+    #[arg(long, short, value_name = "NAME")]
+    event: Option<SampledEvent>,
     /// Where user stacks are unwound
     #[arg(long, value_name = "WHERE", default_value = "auto")]
     unwind: Unwinding,
@@ -59,17 +59,22 @@ pub struct SamplingArgs {
     /// The trace in each snapshot, up to 60K
     #[arg(long, value_name = "BYTES", default_value = "8K", value_parser = bytes)]
     aux_sample_size: u64,
+    /// Take the CPU's last branch records with each sample, in place of hardware trace
+    #[arg(long, value_name = "MODE")]
+    lbr: Option<Lbr>,
 }
 
 impl SamplingArgs {
     pub fn sampling(&self, windows: Option<TraceWindows>) -> Sampling {
+        let implied = self.lbr.map(|_| SampledEvent::cycles());
         Sampling {
-            event: self.event.clone(),
+            event: self.event.clone().or(implied).unwrap_or_default(),
             unwinding: self.unwind,
             frequency: self.frequency,
             trace: self.trace,
             windows,
             aux_sample_size: self.aux_sample_size,
+            lbr: self.lbr,
         }
     }
 }

@@ -75,7 +75,7 @@ impl Run {
         let metrics = Arc::new(Mutex::new(Metrics::new(
             self.max_series,
             &watched,
-            &sampling.event,
+            &sampling,
             capture.may_trace(),
         )?));
         let (stream, stopper) = capture.stream(TICK)?;

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use prometheus::{Counter, CounterVec, IntGauge, Registry};
 
+use super::raise;
 use crate::capture::Status;
 use crate::profile::Totals;
 use crate::trace::{Skip, TraceError};
@@ -99,8 +100,6 @@ impl Health {
 
     /// `totals` are those since the last update, and `status` has those since the start.
     pub fn update(&mut self, totals: &Totals, status: &Status) {
-        let raise =
-            |counter: &Counter, total: u64| counter.inc_by((total as f64 - counter.get()).max(0.0));
         let counts = &status.counts;
         raise(&self.seen, counts.seen());
         raise(&self.kept, counts.kept);

@@ -1,6 +1,7 @@
 //! Prometheus metrics, within a fixed number of series. `docs/metrics.md` lists them.
 
 mod health;
+mod lbr;
 mod scrapers;
 mod server;
 mod top;
@@ -11,13 +12,14 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
-use prometheus::{CounterVec, Opts, Registry, TextEncoder};
+use prometheus::{Counter, CounterVec, Opts, Registry, TextEncoder};
 
 pub use server::serve;
 
-use crate::capture::{SampledEvent, Status};
+use crate::capture::{Lbr, Sampling, Status};
 use crate::profile::Profile;
 use health::Health;
+use lbr::LbrMetrics;
 use scrapers::Scrapers;
 use top::Top;
 
@@ -33,6 +35,7 @@ pub struct Metrics {
     workloads: Top<1>,
     functions: Top<1>,
     traced: Option<(Top<1>, Top<2>)>,
+    lbr: Option<LbrMetrics>,
     watched_totals: CounterVec,
     watched: Vec<String>,
     /// How much of a sample's period makes one unit of its metrics.
@@ -56,11 +59,11 @@ impl Metrics {
     pub fn new(
         max_series: usize,
         watched: &[String],
-        event: &SampledEvent,
+        sampling: &Sampling,
         may_trace: bool,
     ) -> Result<Self> {
         Self::check(max_series, watched)?;
-        let registry = Registry::new();
+        let (registry, event) = (Registry::new(), &sampling.event);
         let family = |name: &str, help: &str, labels: &[&str]| -> Result<CounterVec> {
             let family = CounterVec::new(Opts::new(name, help).namespace("profiler"), labels)?;
             registry.register(Box::new(family.clone()))?;
@@ -118,9 +121,19 @@ impl Metrics {
         watched
             .iter()
             .for_each(|function| _ = watched_totals.with_label_values(&[function]));
+        // Branch records take the place of trace.
+        let lbr = sampling
+            .lbr
+            .map(|mode| LbrMetrics::new(mode, share(45), family));
+        let for_functions = match sampling.lbr {
+            Some(Lbr::CallStack) => share(85) - LbrMetrics::CALL_STACK_SERIES,
+            None if !may_trace => share(85),
+            _ => share(40),
+        };
         Ok(Self {
+            lbr: lbr.transpose()?,
             workloads: Top::new([workloads], 1, share(15)),
-            functions: Top::new([functions], 2, share(if may_trace { 40 } else { 85 })),
+            functions: Top::new([functions], 2, for_functions),
             traced: may_trace.then(traced).transpose()?,
             health: Health::new(&registry, family)?,
             watched_totals,
@@ -180,6 +193,9 @@ impl Metrics {
             });
             functions.update(traced, now);
         }
+        if let Some(lbr) = &mut self.lbr {
+            lbr.update(profile, status, function, now);
+        }
         self.update_watched(profile);
         self.health.update(&profile.totals, status);
     }
@@ -219,6 +235,11 @@ impl Metrics {
             }
         }
     }
+}
+
+/// Brings `counter` up to a total that is kept elsewhere.
+fn raise(counter: &Counter, total: u64) {
+    counter.inc_by((total as f64 - counter.get()).max(0.0));
 }
 
 fn label(name: &Arc<str>) -> Arc<str> {

@@ -76,8 +76,7 @@ fn under_churn_series_are_bounded_never_fall_and_add_up() {
     for seed in 0..4 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (limit, mut now) = (random.usize(90..200), Instant::now());
-        let mut metrics =
-            Metrics::new(limit, &["f1".into()], &SampledEvent::default(), true).unwrap();
+        let mut metrics = Metrics::new(limit, &["f1".into()], &Sampling::default(), true).unwrap();
         let mut last_seen = HashMap::<String, f64>::default();
         for step in 0..150 {
             let mut sample = || {
@@ -120,7 +119,7 @@ fn under_churn_series_are_bounded_never_fall_and_add_up() {
 #[test]
 fn a_new_hot_function_gets_a_series_at_once_and_idle_ones_expire() {
     let (mut metrics, now) = (
-        Metrics::new(500, &[], &SampledEvent::default(), false).unwrap(),
+        Metrics::new(500, &[], &Sampling::default(), false).unwrap(),
         Instant::now(),
     );
     let crowd: Vec<_> = (0..2000)
@@ -154,7 +153,7 @@ fn a_watched_function_always_has_its_inclusive_time() {
     let mut metrics = Metrics::new(
         500,
         &["walk".into(), "never".into()],
-        &SampledEvent::default(),
+        &Sampling::default(),
         false,
     )
     .unwrap();
@@ -179,7 +178,7 @@ fn a_watched_function_always_has_its_inclusive_time() {
 #[test]
 fn a_job_between_two_scrapes_is_in_a_scraper_s_rates() {
     let (mut metrics, start) = (
-        Metrics::new(500, &[], &SampledEvent::default(), false).unwrap(),
+        Metrics::new(500, &[], &Sampling::default(), false).unwrap(),
         Instant::now(),
     );
     let job = profile(&[("job".into(), vec!["main".into()], 4)]);

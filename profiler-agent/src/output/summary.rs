@@ -3,7 +3,8 @@
 use serde_json::{Map, Value, json};
 
 use super::About;
-use crate::profile::Profile;
+use crate::lbr::Stitch;
+use crate::profile::{Profile, Taken};
 use crate::trace::{Skip, TraceError};
 use crate::unwind::TRUNCATIONS;
 
@@ -13,12 +14,17 @@ pub fn json(profile: &Profile, about: &About) -> Value {
     let skipped =
         Skip::ALL.map(|cause| (cause.name().to_owned(), trace.skipped_bytes(cause).into()));
     let unowned = ("unowned".to_owned(), totals.unowned_trace_bytes.into());
+    let mut taken = Taken::default();
+    profile.branches.values().for_each(|&edge| taken += edge);
     let mut summary = json!({
         "samples": totals.samples,
         "lost": totals.lost,
         "unwound_by_agent": totals.unwound_by_agent,
         "truncated_by_cause": Value::from_iter(TRUNCATIONS.iter().map(|(_, cause)| *cause).zip(totals.truncated)),
         "branch_entries": totals.branch_entries,
+        "branch_entries_predicted": taken.predicted,
+        "branch_entries_mispredicted": taken.mispredicted,
+        "lbr_stacks": Value::from_iter(Stitch::ALL.iter().map(|(_, outcome)| *outcome).zip(totals.stitches)),
         "aux_samples": totals.aux_samples,
         "trace_bytes": totals.trace_bytes,
         "instructions": trace.instructions,

@@ -1,14 +1,17 @@
-//! `top`: the hottest functions of the samples, then those of the trace.
+//! `top`: the hottest functions of the samples, then those of the trace and of branch stacks.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use crate::profile::{Profile, Traced, Weight};
+use foldhash::HashMap;
+
+use crate::profile::{Profile, Taken, Traced, Weight};
 
 const ROWS: usize = 40;
 /// Longer file names push their row out of line.
 const FILE_WIDTH: usize = 28;
+const IN_PPROF: &str = ", which --format pprof lists";
 
 #[derive(Clone, Copy, Default)]
 struct Row {
@@ -30,6 +33,9 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
             b"\n"
         })?;
         trace(profile, out)?;
+    }
+    if !profile.branches.is_empty() {
+        branches(profile, out)?;
     }
     Ok(())
 }
@@ -83,7 +89,7 @@ fn samples(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
             row.function,
         )
     });
-    table(profile, "   SELF   TOTAL   SAMPLES", rows, out)
+    table(profile, "   SELF   TOTAL   SAMPLES", rows, IN_PPROF, out)
 }
 
 fn trace(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
@@ -123,13 +129,78 @@ fn trace(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
             )
         },
     );
-    table(profile, "   SELF  INSTRUCTIONS       CALLS", rows, out)
+    table(
+        profile,
+        "   SELF  INSTRUCTIONS       CALLS",
+        rows,
+        IN_PPROF,
+        out,
+    )
+}
+
+/// The functions that branches leave from, then the hottest branches themselves.
+fn branches(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+    const HEADING: &str = "  SHARE  BRANCHES  MISPREDICTED";
+    let mut all = Taken::default();
+    let mut functions = HashMap::<u32, Taken>::default();
+    let mut edges = HashMap::<[u32; 2], Taken>::default();
+    for (edge, &taken) in &profile.branches {
+        all += taken;
+        let function = profile.frames[edge.from as usize].function;
+        *functions.entry(function).or_default() += taken;
+        *edges.entry([edge.from, edge.to]).or_default() += taken;
+    }
+    let rate = |taken: Taken| match taken.predicted + taken.mispredicted {
+        0 => None,
+        marked => Some(format!("{:.2}%", percent(taken.mispredicted, marked))),
+    };
+    let figures = |taken: Taken| {
+        let share = percent(taken.count, all.count);
+        let rate = rate(taken).unwrap_or_else(|| "-".to_owned());
+        format!("{share:6.2}% {:9} {rate:>13}", taken.count)
+    };
+
+    write!(out, "\n{} taken branches in branch stacks", all.count)?;
+    if let Some(rate) = rate(all) {
+        write!(out, ", {rate} mispredicted")?;
+    }
+    let mut functions = Vec::from_iter(functions);
+    functions.sort_by_key(|&(function, taken)| {
+        (Reverse(taken.count), profile.function(function).0, function)
+    });
+    let rows = functions.iter().map(|&(at, taken)| (figures(taken), at));
+    table(profile, HEADING, rows, "", out)?;
+
+    let place = |frame: u32| {
+        let frame = profile.frames[frame as usize];
+        let (name, module) = profile.function(frame.function);
+        match frame.offset {
+            // A function without a name is already called by its place.
+            _ if name.starts_with(module.file_name()) && name.contains("+0x")
+                || name == &module.path =>
+            {
+                format!("{}+{:#x}", module.file_name(), frame.offset)
+            }
+            offset => format!("{name} ({}+{offset:#x})", module.file_name()),
+        }
+    };
+    let mut edges = Vec::from_iter(edges);
+    edges.sort_by_key(|&(ends, taken)| (Reverse(taken.count), ends));
+    writeln!(out, "\n{HEADING}  FROM -> TO")?;
+    for &([from, to], taken) in edges.iter().take(ROWS) {
+        writeln!(out, "{}  {} -> {}", figures(taken), place(from), place(to))?;
+    }
+    if let more @ 1.. = edges.len().saturating_sub(ROWS) {
+        writeln!(out, "... and {more} more branches")?;
+    }
+    Ok(())
 }
 
 fn table(
     profile: &Profile,
     heading: &str,
     rows: impl ExactSizeIterator<Item = (String, u32)>,
+    rest: &str,
     out: &mut impl Write,
 ) -> io::Result<()> {
     let more = rows.len().saturating_sub(ROWS);
@@ -147,10 +218,7 @@ fn table(
         writeln!(out, "{figures}  {:width$}  {name}", module.file_name())?;
     }
     if more != 0 {
-        writeln!(
-            out,
-            "... and {more} more functions, which --format pprof lists"
-        )?;
+        writeln!(out, "... and {more} more functions{rest}")?;
     }
     Ok(())
 }

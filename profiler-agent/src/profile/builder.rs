@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::namer::Namer;
 use super::tracing::Tracing;
-use super::{Listeners, Profile, SampleListener, Sampled, Weight};
+use super::{Listeners, Profile, SampleListener, Sampled, Weight, branches};
 use crate::image::{Images, Source};
+use crate::lbr::{CallStacks, Code};
 use crate::process::Processes;
 use crate::record::{Record, Sample};
 use crate::text::printable;
@@ -19,6 +20,7 @@ pub struct Builder<'a> {
     samples: Option<&'a mut dyn SampleListener>,
     tracing: Tracing<'a>,
     unwinder: Unwinder,
+    call_stacks: CallStacks,
     namer: Namer,
     next_sweep: Instant,
 }
@@ -31,6 +33,7 @@ impl<'a> Builder<'a> {
             samples: listeners.samples,
             tracing: Tracing::new(listeners.branches, listeners.traced_stacks),
             unwinder: Unwinder::new(store),
+            call_stacks: CallStacks::default(),
             namer: Namer::new(source),
             next_sweep: Instant::now() + SWEEP_PERIOD,
         }
@@ -39,6 +42,7 @@ impl<'a> Builder<'a> {
     /// Takes the next record.
     pub fn add(&mut self, record: Record<'_>) {
         self.tracing.add(&record, &self.processes, &mut self.namer);
+        self.call_stacks.observe(&record);
         let totals = &mut self.namer.profile.totals;
         match record {
             Record::Sample(sample) => self.sample(&sample),
@@ -111,10 +115,20 @@ impl<'a> Builder<'a> {
         let owner = self
             .namer
             .owner(task.pid, process, comm.clone(), sample.cgroup_id);
-        let user = self
+        let mut user = self
             .unwinder
             .unwind(sample, process, &mut self.namer.images);
+        let mut code = Code {
+            process,
+            tid: task.tid,
+            images: &mut self.namer.images,
+            unwinder: &mut self.unwinder,
+        };
+        if let Some(stitch) = self.call_stacks.improve(sample, &mut user, &mut code) {
+            self.namer.profile.totals.stitches[stitch as usize] += 1;
+        }
         let stack = self.namer.stack(sample, &user, owner);
+        let measure = stack.measure;
         let profile = &mut self.namer.profile;
         if let Some(cause) = TRUNCATIONS
             .iter()
@@ -139,6 +153,7 @@ impl<'a> Builder<'a> {
             user: &user,
             comm: &comm,
         };
+        branches::count(&sampled, measure, owner, &mut self.namer);
         self.tracing.sample(&sampled, owner, &mut self.namer);
         if let Some(listener) = &mut self.samples {
             listener.sample(&sampled, &mut self.namer.images, &self.namer.kernel);

@@ -1,5 +1,6 @@
 //! Records in, a [`Profile`] out: the stage that joins samples, processes, names and trace.
 
+mod branches;
 mod builder;
 mod listeners;
 mod model;
@@ -9,6 +10,8 @@ mod tracing;
 
 pub use builder::Builder;
 pub use listeners::{Listeners, SampleListener, Sampled};
-pub use model::{Frame, Function, Measure, Owner, Profile, Stack, Totals, Traced, Weight};
+pub use model::{
+    Edge, Frame, Function, Measure, Owner, Profile, Stack, Taken, Totals, Traced, Weight,
+};
 pub use refine::refine;
 pub use tracing::BranchListener;

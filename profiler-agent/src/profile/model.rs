@@ -6,6 +6,7 @@ use std::sync::Arc;
 use foldhash::fast::RandomState;
 
 use crate::image::Module;
+use crate::lbr::Stitch;
 use crate::trace::Outcome;
 use crate::unwind::TRUNCATIONS;
 
@@ -33,6 +34,8 @@ pub struct Profile {
     pub traced_stacks: Map<Stack, Weight>,
     /// The nanoseconds that the decoded snapshots cover, by owner.
     pub traced_ns: Map<u32, u64>,
+    /// The taken branches of the samples' branch stacks.
+    pub branches: Map<Edge, Taken>,
     /// Counts of records.
     pub totals: Totals,
 }
@@ -128,6 +131,38 @@ impl AddAssign for Traced {
     }
 }
 
+/// What branches are grouped by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Edge {
+    /// The event whose samples had the branch.
+    pub measure: u32,
+    /// The thread.
+    pub owner: u32,
+    /// The frame of the branch instruction.
+    pub from: u32,
+    /// The frame of its target.
+    pub to: u32,
+}
+
+/// How often a branch was in a branch stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Taken {
+    /// All the times.
+    pub count: u64,
+    /// Those that the hardware marked as predicted.
+    pub predicted: u64,
+    /// Those that it marked as mispredicted.
+    pub mispredicted: u64,
+}
+
+impl AddAssign for Taken {
+    fn add_assign(&mut self, other: Self) {
+        self.count += other.count;
+        self.predicted += other.predicted;
+        self.mispredicted += other.mispredicted;
+    }
+}
+
 /// Counts of records.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
@@ -141,6 +176,8 @@ pub struct Totals {
     pub truncated: [u64; TRUNCATIONS.len()],
     /// The entries of all branch stacks.
     pub branch_entries: u64,
+    /// Samples with an LBR call stack, for each of [`Stitch::ALL`].
+    pub stitches: [u64; Stitch::ALL.len()],
     /// Samples that carried trace.
     pub aux_samples: u64,
     /// All bytes of trace.
@@ -182,6 +219,7 @@ impl Profile {
     /// events cannot be added.
     pub fn keep_measure(&mut self, measure: u32) {
         self.stacks.retain(|stack, _| stack.measure == measure);
+        self.branches.retain(|edge, _| edge.measure == measure);
     }
 
     /// The event of the samples.

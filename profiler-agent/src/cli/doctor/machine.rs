@@ -8,7 +8,8 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::check::Check;
 use crate::capture::{
-    Capture, Sampling, Scope, TraceMode, TracePmu, Unwinding, can_list_children, check_privileges,
+    Capture, Lbr, SampledEvent, Sampling, Scope, TraceMode, TracePmu, Unwinding, can_list_children,
+    check_privileges,
 };
 use crate::cgroup::Hierarchy;
 use crate::image::{Kernel, Source};
@@ -23,6 +24,7 @@ pub fn execute() -> Result<ExitCode> {
         children(),
         cgroups(),
         hardware_trace(),
+        branch_records(),
     ];
     let (mut out, system) = (std::io::stdout().lock(), rustix::system::uname());
     let (release, machine) = (
@@ -43,6 +45,14 @@ pub fn execute() -> Result<ExitCode> {
 }
 
 fn try_capture(trace: TraceMode, unwinding: Unwinding) -> Result<()> {
+    try_sampling(Sampling {
+        trace,
+        unwinding,
+        ..Sampling::default()
+    })
+}
+
+fn try_sampling(sampling: Sampling) -> Result<()> {
     // A scope that waits for a command, which never comes.
     let scope = Scope {
         command: true,
@@ -52,9 +62,7 @@ fn try_capture(trace: TraceMode, unwinding: Unwinding) -> Result<()> {
         &scope,
         &Sampling {
             frequency: 1,
-            trace,
-            unwinding,
-            ..Sampling::default()
+            ..sampling
         },
     )
     .map(drop)
@@ -145,5 +153,23 @@ fn hardware_trace() -> Check {
         name: "hardware trace",
         finding: finding.map(|()| "Intel PT is free, and AUX sampling opens on every CPU".into()),
         remedy,
+    }
+}
+
+fn branch_records() -> Check {
+    let try_lbr = |lbr| {
+        try_sampling(Sampling {
+            event: SampledEvent::cycles(),
+            lbr: Some(lbr),
+            ..Sampling::default()
+        })
+    };
+    Check {
+        name: "branch records",
+        finding: try_lbr(Lbr::Any).map(|()| match try_lbr(Lbr::CallStack) {
+            Ok(()) => "--lbr any and --lbr call-stack open on every CPU".into(),
+            Err(error) => format!("--lbr any opens on every CPU, but not {error:#}"),
+        }),
+        remedy: "It takes Intel's LBR, AMD's from Zen 4 on, or Arm's BRBE. Only --lbr needs them.",
     }
 }
