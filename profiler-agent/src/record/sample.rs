@@ -232,7 +232,9 @@ fn branch_stack<'a>(
 ) -> Result<BranchStack<'a>, Malformed> {
     let has = |bit: u32| layout.branch_sample_type & u64::from(bit) != 0;
     // The kernel writes no index where the driver gave no branch stack. An empty call stack has one.
-    let is_given = count != 0 || has(abi::PERF_SAMPLE_BRANCH_CALL_STACK) && !fields.0.is_empty();
+    let is_call_stack =
+        layout.has(abi::PERF_SAMPLE_BRANCH_STACK) && has(abi::PERF_SAMPLE_BRANCH_CALL_STACK);
+    let is_given = count != 0 || is_call_stack && !fields.0.is_empty();
     let hardware_index = (is_given && has(abi::PERF_SAMPLE_BRANCH_HW_INDEX))
         .then(|| fields.u64())
         .transpose()?;

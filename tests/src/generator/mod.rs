@@ -15,6 +15,7 @@
 //! ```
 
 pub mod layout;
+pub mod lbr;
 mod log;
 mod perf_data;
 pub mod programs;

@@ -93,6 +93,8 @@ pub struct Writer {
     data: Vec<u8>,
     /// Where in `data` each AUXTRACE record is.
     auxtrace_records: Vec<u64>,
+    /// More feature sections, by ascending number, all above `FEATURE_AUXTRACE`.
+    pub features: Vec<(u64, Vec<u8>)>,
 }
 
 fn words(words: &[u64]) -> Vec<u8> {
@@ -104,7 +106,7 @@ fn pair(first: u32, second: u32) -> u64 {
     u64::from(first) | u64::from(second) << 32
 }
 
-fn string(text: &[u8]) -> Vec<u8> {
+pub fn string(text: &[u8]) -> Vec<u8> {
     let mut bytes = text.to_vec();
     bytes.resize((text.len() + 1).next_multiple_of(8), 0);
     bytes
@@ -162,22 +164,7 @@ impl Writer {
         if aux_sample_size.is_some() {
             attrs.push(attr(SOFTWARE_TYPE, CPU_CLOCK, USER_ONLY, aux_sample_size));
         }
-        let mut writer = Self {
-            scope,
-            attrs,
-            data: Vec::new(),
-            auxtrace_records: Vec::new(),
-        };
-
-        let mut index = vec![writer.attrs.len() as u64 * u64::from(writer.queues())];
-        for event in 0..writer.attrs.len() {
-            for queue in 0..writer.queues() {
-                let (tid, cpu) = writer.owner(queue);
-                let widen = |number: u32| i64::from(number as i32) as u64;
-                index.extend([id(event, queue), queue.into(), widen(cpu), widen(tid)]);
-            }
-        }
-        writer.record(RECORD_ID_INDEX, 0, &words(&index));
+        let mut writer = Self::with_attrs(scope, attrs);
         writer.record(
             RECORD_TIME_CONV,
             0,
@@ -205,6 +192,42 @@ impl Writer {
             0, // length of the address filter
         ];
         writer.record(RECORD_AUXTRACE_INFO, 0, &words(&info));
+        writer
+    }
+
+    /// Begins a file without trace, whose samples of `cycles` also have the fields `sample_type`.
+    pub fn of_branch_stacks(scope: Scope, sample_type: u64, branch_sample_type: u64) -> Self {
+        let mut cycles = attr(0, 0, USER_ONLY, None);
+        cycles[24..32].copy_from_slice(&words(&[SAMPLE_TYPE | sample_type]));
+        cycles[72..80].copy_from_slice(&words(&[branch_sample_type]));
+        let flags = USER_ONLY | TRACKING | CONTEXT_SWITCH;
+        Self::with_attrs(scope, vec![cycles, attr(SOFTWARE_TYPE, DUMMY, flags, None)])
+    }
+
+    /// A sample of such a file, which ends in `rest`.
+    pub fn branch_sample(&mut self, at: Origin, ip: u64, rest: &[u64]) {
+        let (task, time) = (pair(at.pid, at.pid), nanoseconds(at.tsc));
+        let fields = [&[id(0, at.cpu), ip, task, time, at.cpu.into()], rest];
+        self.record(RECORD_SAMPLE, MISC_USER, &words(&fields.concat()));
+    }
+
+    fn with_attrs(scope: Scope, attrs: Vec<Vec<u8>>) -> Self {
+        let mut writer = Self {
+            scope,
+            attrs,
+            data: Vec::new(),
+            auxtrace_records: Vec::new(),
+            features: Vec::new(),
+        };
+        let mut index = vec![writer.attrs.len() as u64 * u64::from(writer.queues())];
+        for event in 0..writer.attrs.len() {
+            for queue in 0..writer.queues() {
+                let (tid, cpu) = writer.owner(queue);
+                let widen = |number: u32| i64::from(number as i32) as u64;
+                index.extend([id(event, queue), queue.into(), widen(cpu), widen(tid)]);
+            }
+        }
+        writer.record(RECORD_ID_INDEX, 0, &words(&index));
         writer
     }
 
@@ -379,7 +402,7 @@ impl Writer {
                 .iter()
                 .flat_map(|at| [data_at + at, AUXTRACE_RECORD_BYTES]),
         );
-        let features = [
+        let mut features = vec![
             (
                 FEATURE_ARCH,
                 [&8u32.to_le_bytes()[..], &string(b"x86_64")].concat(),
@@ -387,6 +410,7 @@ impl Writer {
             (FEATURE_NRCPUS, words(&[pair(CPUS, CPUS)])),
             (FEATURE_AUXTRACE, words(&index)),
         ];
+        features.extend(self.features);
         let present = features.iter().map(|(bit, _)| 1 << bit).sum();
 
         let mut file = b"PERFILE2".to_vec();

@@ -9,7 +9,7 @@ mod trace;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tests::guest::{Guest, KERNELS, Outcome, require_guest};
+use tests::guest::{Guest, KERNELS, Outcome, Root, require_guest};
 use tests::rig::{agent, require_programs};
 use tests::scrape::Scrape;
 
@@ -18,6 +18,15 @@ const TIMEOUT: Duration = Duration::from_secs(240);
 
 /// Runs `script` after `prelude.sh` on every kernel, which must not warn, and checks what it left.
 fn on_every_kernel(script: &str, check: impl Fn(&Outcome) -> Result<()>) -> Result<()> {
+    on_every_kernel_with(|_| Ok(()), script, check)
+}
+
+/// The same, with more files in the guest.
+fn on_every_kernel_with(
+    add_files: impl Fn(&Root) -> Result<()>,
+    script: &str,
+    check: impl Fn(&Outcome) -> Result<()>,
+) -> Result<()> {
     for kernel in KERNELS {
         if !require_programs(&["perf"]) || !require_guest(kernel) {
             continue;
@@ -26,6 +35,7 @@ fn on_every_kernel(script: &str, check: impl Fn(&Outcome) -> Result<()>) -> Resu
             let guest = Guest::new(kernel)?;
             guest.root().program(agent())?;
             guest.root().program("perf")?;
+            add_files(guest.root())?;
             let outcome = guest.run(&[include_str!("prelude.sh"), script].concat(), TIMEOUT)?;
             let warnings = outcome.kernel_warnings()?.join("\n");
             ensure!(warnings.is_empty(), "the kernel warned:\n{warnings}");
