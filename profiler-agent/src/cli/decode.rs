@@ -1,29 +1,28 @@
 //! `decode`: a profile from a perf.data file.
 
+mod event;
+
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::IsTerminal;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use rustix::event::{PollFd, PollFlags, poll};
 
 use super::report::OutputArgs;
 use crate::image::Source;
 use crate::output::{About, Format};
 use crate::perf_data::PerfData;
-use crate::profile::Profile;
 use crate::text::printable;
 use crate::unwind::Store;
 
 #[derive(Args)]
 pub struct Decode {
-    /// The perf.data file, or - for standard input
+    /// The perf.data file or folder, or - for standard input
     file: PathBuf,
     /// Look for each recorded path under this folder
     #[arg(long, value_name = "DIR")]
@@ -46,7 +45,7 @@ impl Decode {
             printable(self.file.as_os_str().as_bytes())
         };
         let cannot_read = || format!("cannot read {name}");
-        let data = self.open().with_context(cannot_read)?;
+        let mut data = self.open().with_context(cannot_read)?;
         if let Some(symfs) = &self.symfs {
             ensure!(
                 symfs.is_dir(),
@@ -55,10 +54,17 @@ impl Decode {
             );
         }
         let mut report = self.output.open()?;
-        let lacks_origin = data.origin().is_damaged;
+        if report.path.is_none() {
+            end_with_reader();
+        }
+        // A summary counts records.
+        if report.format != Format::Summary || self.event.is_some() {
+            data.split_groups();
+        }
+        let (lacks_origin, arch) = (data.origin().is_damaged, data.origin().arch.clone());
         let source = Source::Recording {
             symfs: self.symfs,
-            kcore: self.kcore,
+            kcore: self.kcore.or_else(|| data.origin().kcore.clone()),
             build_ids: data.origin().build_ids.clone(),
         };
         let (mut profile, ending) = report.build(source, Store::new(None)?, |builder| {
@@ -76,35 +82,45 @@ impl Decode {
         if let Some(kind) = ending.unsupported_trace {
             log::warn!("its hardware trace is left out: this version cannot decode {kind}");
         }
+        if ending.foreign_registers {
+            log::warn!(
+                "its user stacks are not unwound: that takes the registers of x86-64 or arm64, and it has those of {}",
+                arch.as_deref().unwrap_or("an unnamed machine")
+            );
+        }
         if let bytes @ 1.. = profile.totals.unowned_trace_bytes {
             log::warn!(
                 "{bytes} bytes of trace are left out, because they cannot be credited to one thread"
             );
         }
-        if !matches!(report.format, Format::Summary | Format::Branches) || self.event.is_some() {
-            choose_event(&mut profile, self.event.as_deref())?;
-        }
-        let title = profile.measure().map_or_else(
-            || name.to_string(),
-            |measure| format!("{} in {name}", measure.name),
-        );
-        let damage = ending
+        let is_empty = profile.totals.samples == 0 && profile.totals.trace_bytes == 0;
+        match ending
             .damage
-            .map(|damage| damage.context(format!("{name} is damaged")));
-        let totals = &profile.totals;
-        match damage {
-            Some(damage) if totals.samples == 0 && totals.trace_bytes == 0 => return Err(damage),
+            .map(|damage| damage.context(format!("{name} is damaged")))
+        {
+            Some(damage) if is_empty => return Err(damage),
             Some(damage) => log::warn!("{damage:#}; the output has all that came before"),
             None => {}
         }
-        if let Some((count, first)) = ending.skipped {
-            log::warn!("skipped {count} damaged records; the first: {first}");
+        match ending.skipped {
+            Some((_, first)) if is_empty => bail!("{}: {first}", cannot_read()),
+            Some((count, first)) => {
+                log::warn!("skipped {count} damaged records; the first: {first}")
+            }
+            None => {}
         }
         if lacks_origin {
             log::warn!(
                 "its build IDs or event names are missing, so a program that has changed since may be misnamed"
             );
         }
+        if !matches!(report.format, Format::Summary | Format::Branches) || self.event.is_some() {
+            event::choose(&mut profile, self.event.as_deref())?;
+        }
+        let title = profile.measure().map_or_else(
+            || name.to_string(),
+            |measure| format!("{} in {name}", measure.name),
+        );
         report.write(
             &profile,
             &About {
@@ -116,23 +132,17 @@ impl Decode {
     }
 
     fn open(&self) -> Result<PerfData> {
-        let file = if self.file == *"-" {
-            std::io::stdin().as_fd().try_clone_to_owned()?.into()
+        let data = if self.file == *"-" {
+            PerfData::open(std::io::stdin().as_fd().try_clone_to_owned()?.into())?
         } else {
-            File::open(&self.file)?
+            PerfData::open_path(&self.file)?
         };
-        let input = file.metadata()?;
-        ensure!(!input.is_dir(), "it is a folder, not a perf.data file");
-        ensure!(
-            !file.is_terminal(),
-            "it is a terminal, not a perf.data file"
-        );
         let output = self.output.path().and_then(|path| path.metadata().ok());
         ensure!(
-            output.is_none_or(|output| (output.dev(), output.ino()) != (input.dev(), input.ino())),
+            !output.is_some_and(|output| data.reads(&output)),
             "-o would overwrite it"
         );
-        PerfData::open(file)
+        Ok(data)
     }
 }
 
@@ -152,39 +162,15 @@ fn warn_of_files(files: &BTreeMap<Arc<str>, &str>) {
     }
 }
 
-/// Keeps one event's samples, and says which others there were.
-fn choose_event(profile: &mut Profile, wanted: Option<&str>) -> Result<()> {
-    let weights = profile.weights();
-    let names = || profile.measures.iter().map(|measure| &*measure.name);
-    let list = names()
-        .zip(&weights)
-        .map(|(name, weight)| format!("{name} ({})", weight.samples))
-        .collect::<Vec<_>>()
-        .join(", ");
-    let chosen = match wanted {
-        // Modifiers, as in `cycles:u`, need not be typed.
-        Some(wanted) => match names()
-            .position(|name| name == wanted)
-            .or_else(|| names().position(|name| name.split(':').next() == Some(wanted)))
-        {
-            None => bail!(
-                "there are no samples of {wanted}; the file has: {}",
-                if list.is_empty() { "none" } else { &list }
-            ),
-            found => found,
-        },
-        None => (0..weights.len())
-            .rev()
-            .max_by_key(|&index| weights[index].samples),
-    };
-    if let Some(chosen) = chosen {
-        if wanted.is_none() && weights.len() > 1 {
-            log::warn!(
-                "showing only {}; --event picks among {list}",
-                profile.measures[chosen].name
-            );
+/// Ends the program once nothing reads its output, as after `| head`. Decoding may take long to
+/// get to its next write.
+fn end_with_reader() {
+    std::thread::spawn(|| {
+        let stdout = std::io::stdout();
+        let mut output = [PollFd::new(&stdout, PollFlags::empty())];
+        let polled = rustix::io::retry_on_intr(|| poll(&mut output, None));
+        if polled.is_ok() && output[0].revents().contains(PollFlags::ERR) {
+            std::process::exit(0);
         }
-        profile.keep_measure(chosen as u32);
-    }
-    Ok(())
+    });
 }

@@ -9,37 +9,68 @@ use inferno::flamegraph::{self, Options, Palette, color::MultiPalette};
 use super::{About, TRUNCATED};
 use crate::profile::Profile;
 
-/// The sorted lines, one for each stack of names.
-pub fn lines(profile: &Profile) -> Vec<String> {
-    let names: Vec<_> = (0..profile.functions.len() as u32)
-        .map(|function| {
-            let (name, module) = profile.function(function);
-            frame(name) + if module.is_kernel { "_[k]" } else { "" }
+/// The lines of a profile, one for each stack of names. They can be many times its size, so each
+/// is spelled out only when it is needed.
+pub struct Lines {
+    /// Each name with the separator after it, sorted, so that indices compare as their text does.
+    words: Vec<String>,
+    /// The words of each line, and its samples.
+    lines: Vec<(Box<[u32]>, u64)>,
+}
+
+impl Lines {
+    /// In ascending order.
+    pub fn iter(&self) -> impl Iterator<Item = String> {
+        self.lines.iter().map(|(words, samples)| {
+            let words = words.iter().map(|&word| self.words[word as usize].as_str());
+            let mut line = String::with_capacity(words.clone().map(str::len).sum::<usize>() + 20);
+            line.extend(words);
+            line + &samples.to_string()
         })
-        .collect();
-    let mut samples = HashMap::<String, u64>::default();
-    for (stack, weight) in &profile.stacks {
-        let mut line = frame(&profile.owners[stack.owner as usize].comm);
-        let functions = profile
-            .functions_of(stack)
-            .rev()
-            .map(|function| names[function as usize].as_str());
-        line.extend(
-            stack
-                .truncated
-                .then_some(TRUNCATED)
-                .into_iter()
-                .chain(functions)
-                .flat_map(|name| [";", name]),
-        );
-        *samples.entry(line).or_default() += weight.samples;
     }
-    let mut lines: Vec<_> = samples
-        .into_iter()
-        .map(|(stack, count)| format!("{stack} {count}"))
+}
+
+pub fn lines(profile: &Profile) -> Lines {
+    let functions = (0..profile.functions.len() as u32).map(|function| {
+        let (name, module) = profile.function(function);
+        frame(name) + if module.is_kernel { "_[k]" } else { "" }
+    });
+    let comms = profile.owners.iter().map(|owner| frame(&owner.comm));
+    let names = functions.chain(comms).chain([TRUNCATED.to_owned()]);
+    let spellings: Vec<_> = names.map(|name| [format!("{name};"), name + " "]).collect();
+    let mut words = spellings.as_flattened().to_vec();
+    words.sort_unstable();
+    words.dedup();
+    let index = |spelling: &String| words.partition_point(|word| word < spelling) as u32;
+    // For each name, its word within a line and at the end of one.
+    let names: Vec<_> = spellings
+        .iter()
+        .map(|both| both.each_ref().map(index))
         .collect();
+    let (comms, truncated) = (&names[profile.functions.len()..], names[names.len() - 1]);
+    let frames: Vec<_> = profile
+        .frames
+        .iter()
+        .map(|frame| names[frame.function as usize])
+        .collect();
+
+    let (mut lines, mut line) = (HashMap::<Box<[u32]>, u64>::default(), Vec::new());
+    for (stack, weight) in &profile.stacks {
+        line.clear();
+        line.push(comms[stack.owner as usize][0]);
+        line.extend(stack.truncated.then_some(truncated[0]));
+        let from_root = stack.frames.iter().enumerate().rev();
+        line.extend(
+            from_root.map(|(depth, &frame)| frames[frame as usize][usize::from(depth == 0)]),
+        );
+        match lines.get_mut(&line[..]) {
+            Some(samples) => *samples += weight.samples,
+            None => _ = lines.insert(line[..].into(), weight.samples),
+        }
+    }
+    let mut lines = Vec::from_iter(lines);
     lines.sort_unstable();
-    lines
+    Lines { words, lines }
 }
 
 pub fn write_svg(profile: &Profile, about: &About, out: &mut impl Write) -> Result<()> {
@@ -55,9 +86,10 @@ pub fn write_svg(profile: &Profile, about: &About, out: &mut impl Write) -> Resu
     // This palette sets kernel frames apart. Colours follow names, so they are the same in every graph.
     options.colors = Palette::Multi(MultiPalette::Java);
     options.deterministic = true;
+    let lines: Vec<_> = lines(profile).iter().collect();
     Ok(flamegraph::from_lines(
         &mut options,
-        lines(profile).iter().map(String::as_str),
+        lines.iter().map(String::as_str),
         out,
     )?)
 }

@@ -1,53 +1,89 @@
 //! The feature sections, which describe the recording and its machine.
 
+use std::path::PathBuf;
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use perf_event_open_sys::bindings as abi;
 
-use crate::record::{Cursor, Events, Header, Malformed, split};
+use super::description::{Description, Named};
+use crate::record::{ByteOrder, Cursor, Header, Malformed};
 use crate::text::printable;
 
 const BUILD_ID: u64 = 2;
+/// Every perf writes this one.
+pub const HOSTNAME: u64 = 3;
+const ARCH: u64 = 6;
 const EVENT_DESC: u64 = 12;
+/// The records are in the files beside this one.
+pub const DIR_FORMAT: u64 = 24;
 /// The features that are read.
-pub const USED: [u64; 2] = [BUILD_ID, EVENT_DESC];
+pub const USED: [u64; 3] = [BUILD_ID, ARCH, EVENT_DESC];
 
 /// What a file says about the machine that it was recorded on.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
-    /// The build ID of each recorded path. The kernel's path is `[kernel.kallsyms]`.
+    /// The build ID of each recorded path. The kernel's path is `[kernel.kallsyms]`. A pipe gives
+    /// them as [`Record::BuildId`](crate::record::Record::BuildId) instead.
     pub build_ids: HashMap<Box<[u8]>, Box<[u8]>>,
+    /// Its architecture, as `uname -m` prints it.
+    pub arch: Option<Arc<str>>,
+    /// The copy of its kernel's code that `perf record --kcore` made. `kallsyms` and `modules` are
+    /// beside it.
+    pub kcore: Option<PathBuf>,
     /// Whether a part of this is missing, because the file is damaged or was not finished.
     pub is_damaged: bool,
 }
 
-/// Takes what is useful from the feature numbered `feature`.
-pub fn read(
-    feature: u64,
-    section: &[u8],
-    events: &mut Events,
-    origin: &mut Origin,
-) -> Result<(), Malformed> {
-    match feature {
-        BUILD_ID => {
-            split(section).try_for_each(|(header, record)| build_id(header, record, origin))
+impl Description {
+    /// Takes what is useful from the feature numbered `feature`.
+    pub fn feature(&mut self, feature: u64, section: &[u8]) -> Result<(), Malformed> {
+        let (order, mut fields) = (self.order, Cursor(section));
+        match feature {
+            BUILD_ID => {
+                while fields.0.len() >= Header::SIZE {
+                    let header = order.header(fields.0)?;
+                    if let Some((path, id)) = build_id(header, fields.bytes(header.size as u64)?)? {
+                        self.origin.build_ids.insert(path.into(), id.into());
+                    }
+                }
+            }
+            ARCH => self.origin.arch = Some(string(&mut fields, order)?),
+            EVENT_DESC => {
+                let (count, attr_size) = (order.u32(&mut fields)?, order.u32(&mut fields)?);
+                for position in 0..count as usize {
+                    fields.bytes(attr_size.into())?;
+                    let (ids, name) = (order.u32(&mut fields)?, string(&mut fields, order)?);
+                    let id = fields.words(ids.into())?.first();
+                    let index = id.and_then(|id| self.events.index_of(order.word(*id)));
+                    self.names
+                        .insert(Named::Index(index.unwrap_or(position)), name);
+                }
+            }
+            _ => {}
         }
-        EVENT_DESC => event_names(Cursor(section), events),
-        _ => Ok(()),
+        Ok(())
     }
 }
 
-/// `struct perf_record_header_build_id`.
-fn build_id(header: Header, record: &[u8], origin: &mut Origin) -> Result<(), Malformed> {
+type PathAndId<'a> = (&'a [u8], &'a [u8]);
+
+/// Reads a `struct perf_record_header_build_id`, unless it is about a guest, whose paths are not
+/// the host's.
+pub fn build_id(header: Header, record: &[u8]) -> Result<Option<PathAndId<'_>>, Malformed> {
     const HAS_SIZE: u32 = 1 << 15;
-    let mut fields = Cursor(&record[Header::SIZE..]);
-    let (_pid, id) = (fields.u32()?, fields.bytes(24)?);
+    let mut fields = Cursor(record);
+    let (_header, _pid, id) = (fields.u64()?, fields.u32()?, fields.bytes(24)?);
     let size = if header.misc & HAS_SIZE != 0 {
         id[20].min(20)
     } else {
         20
     };
-    // perf names the kernel by its vmlinux file if it found one.
     let path = match (header.mode(), fields.text()) {
+        (abi::PERF_RECORD_MISC_GUEST_KERNEL | abi::PERF_RECORD_MISC_GUEST_USER, _) => {
+            return Ok(None);
+        }
+        // perf names the kernel by its vmlinux file if it found one.
         (abi::PERF_RECORD_MISC_KERNEL, path)
             if memchr::memmem::find(path, b"vmlinux").is_some() =>
         {
@@ -55,19 +91,10 @@ fn build_id(header: Header, record: &[u8], origin: &mut Origin) -> Result<(), Ma
         }
         (_, path) => path,
     };
-    origin
-        .build_ids
-        .insert(path.into(), id[..size.into()].into());
-    Ok(())
+    Ok(Some((path, &id[..size.into()])))
 }
 
-fn event_names(mut fields: Cursor<'_>, events: &mut Events) -> Result<(), Malformed> {
-    let (count, attr_size) = (fields.u32()?, fields.u32()?);
-    for event in events.list().iter_mut().take(count as usize) {
-        fields.bytes(attr_size.into())?;
-        let (ids, name_size) = (fields.u32()?, fields.u32()?);
-        event.name = printable(Cursor(fields.bytes(name_size.into())?).text());
-        fields.words(ids.into())?;
-    }
-    Ok(())
+fn string(fields: &mut Cursor<'_>, order: ByteOrder) -> Result<Arc<str>, Malformed> {
+    let size = order.u32(fields)?;
+    Ok(printable(Cursor(fields.bytes(size.into())?).text()))
 }

@@ -1,29 +1,26 @@
-//! The records of a file: the kernel's, put in time order, and those that perf adds.
+//! Opens a recording, and routes each of its records.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Take};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, ensure};
 
-use super::{Origin, attr, features, header};
-use crate::record::{
-    AuxQueue, Cursor, Events, Header, Malformed, Orderer, Record, TracePiece, TscClock,
-};
+use super::delivery::Delivery;
+use super::description::Description;
+use super::input::{Extent, Input};
+use super::sorter::Sorter;
+use super::trace::{self, Trace};
+use super::{Origin, features, folder, header, kind};
+use crate::record::{ByteOrder, Cursor, Header, Malformed, Record};
 
-// `enum perf_user_event_type` in tools/lib/perf/include/perf/event.h.
-const HEADER_ATTR: u32 = 64;
-const HEADER_TRACING_DATA: u32 = 66;
-const FINISHED_ROUND: u32 = 68;
-const ID_INDEX: u32 = 69;
-const AUXTRACE_INFO: u32 = 70;
-const AUXTRACE: u32 = 71;
-const TIME_CONV: u32 = 79;
-const HEADER_FEATURE: u32 = 80;
-const COMPRESSED: u32 = 81;
-const COMPRESSED2: u32 = 83;
+/// The parts of a folder are read in turns of this size. A ring's records are in time order, except
+/// for the few that an interrupt puts ahead of the one that it interrupted.
+const TURN_BYTES: usize = 128 << 10;
 
-/// Where a file marks no rounds, one is assumed after this many bytes, so that memory stays bounded.
-const LONGEST_ROUND: usize = 128 << 20;
+const SORTING: &str = "sorting its records in a temporary file (TMPDIR says where)";
 
 /// How reading went.
 #[derive(Debug, Default)]
@@ -34,231 +31,265 @@ pub struct Ending {
     pub skipped: Option<(u64, Malformed)>,
     /// The kind of hardware trace that was left out because it cannot be decoded.
     pub unsupported_trace: Option<&'static str>,
+    /// Whether copied stacks were not unwound, because their registers are not understood.
+    pub foreign_registers: bool,
 }
 
-impl Ending {
-    fn skip(&mut self, error: Malformed) {
-        self.skipped.get_or_insert((0, error)).0 += 1;
-    }
-}
-
-/// An open perf.data file or pipe.
+/// An open perf.data file, pipe or folder.
 pub struct PerfData {
-    input: Take<BufReader<File>>,
-    position: u64,
-    end: Option<u64>,
-    events: Events,
-    origin: Origin,
-    orderer: Orderer,
-    round_bytes: usize,
-    ending: Ending,
+    input: Input,
+    /// The other files of a folder, with their names.
+    parts: Vec<(String, Input)>,
+    router: Router,
 }
 
 impl PerfData {
-    /// Reads the header.
+    /// Reads the header of a file or pipe.
     pub fn open(file: File) -> Result<Self> {
+        Self::open_in(file, None)
+    }
+
+    /// Reads the header of a file, or of a folder that `perf record` made.
+    pub fn open_path(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            let header = path.join(folder::HEADER);
+            ensure!(
+                header.is_file(),
+                "it is a folder with no `data` in it, not a perf.data file"
+            );
+            return Self::open_in(File::open(header)?, Some(path));
+        }
+        let path_in_full = std::path::absolute(path)?;
+        let folder = path_in_full
+            .parent()
+            .filter(|_| path.ends_with(folder::HEADER));
+        Self::open_in(File::open(path)?, folder)
+    }
+
+    fn open_in(file: File, folder: Option<&Path>) -> Result<Self> {
         let header::Opened {
-            file,
-            start,
-            size,
-            events,
-            origin,
+            mut input,
+            description,
+            has_parts,
         } = header::open(file)?;
+        let mut router = Router {
+            about: description,
+            ..Router::default()
+        };
+        router.about.origin.kcore = folder.and_then(folder::kcore);
+        // A pipe's header is its first records.
+        while let Some(kind::HEADER_ATTR | kind::HEADER_FEATURE) = input.next_kind()
+            && router.step(&mut input, None, &mut |_| {})?.is_some()
+        {}
+
+        let mut parts = Vec::new();
+        if has_parts {
+            let folder = folder.context(
+                "it is only the header of a `perf record --threads` folder: give the folder",
+            )?;
+            let numbers = folder::parts(folder)?;
+            if let Some(missing) = (0..=numbers.last().map_or(0, |last| *last))
+                .find(|number| numbers.binary_search(number).is_err())
+            {
+                router.damage = Some(anyhow!("{} is missing", folder::part_name(missing)));
+            }
+            for name in numbers.into_iter().map(folder::part_name) {
+                let file = File::open(folder.join(&name)).with_context(|| name.clone())?;
+                parts.push((name, Input::new(file, router.about.order, 0, Extent::Open)));
+            }
+        }
         Ok(Self {
-            input: BufReader::with_capacity(256 << 10, file).take(size.unwrap_or(u64::MAX)),
-            position: start,
-            end: size.map(|size| start.saturating_add(size)),
-            events,
-            origin,
-            orderer: Orderer::default(),
-            round_bytes: 0,
-            ending: Ending::default(),
+            input,
+            parts,
+            router,
         })
     }
 
     /// The machine that the file was recorded on.
     pub fn origin(&self) -> &Origin {
-        &self.origin
+        &self.router.about.origin
+    }
+
+    /// Whether `file` is one of those that are read.
+    pub fn reads(&self, file: &Metadata) -> bool {
+        let inputs = self
+            .parts
+            .iter()
+            .map(|(_, input)| input)
+            .chain([&self.input]);
+        inputs
+            .filter_map(|input| input.metadata().ok())
+            .any(|input| (input.dev(), input.ino()) == (file.dev(), file.ino()))
+    }
+
+    /// Asks for a sample of each member of a group whose leader read it, as `perf script` gives.
+    pub fn split_groups(&mut self) {
+        self.router.delivery.splits_groups = true;
     }
 
     /// Gives `consume` every record up to the end of the file, or up to damage in it.
     pub fn read(mut self, mut consume: impl FnMut(Record<'_>)) -> Result<Ending> {
-        let (mut record, mut payload) = (Vec::new(), Vec::new());
-        while self.ending.damage.is_none() {
-            let start = self.position;
-            let outcome = match self.next(&mut record) {
-                Ok(None) => break,
-                Ok(Some(Header {
-                    kind: COMPRESSED | COMPRESSED2,
-                    ..
-                })) => {
-                    bail!(
-                        "it is compressed, which this version cannot read; `perf inject` writes an uncompressed copy"
-                    )
-                }
-                Ok(Some(header)) => self.handle(header, &record, &mut payload, &mut consume),
-                Err(error) => Err(error),
-            };
-            if let Err(error) = outcome {
-                self.ending.damage = Some(error.context(format!("stopped at byte {start}")));
+        let (router, consume) = (&mut self.router, &mut consume);
+        router.heeds_rounds = self.parts.is_empty();
+        while router.step(&mut self.input, None, consume)?.is_some() {}
+        router.merge(&mut self.parts, consume)?;
+        router.release_until(u64::MAX, consume)?;
+        router.delivery.finish(&router.about, consume);
+        Ok(Ending {
+            damage: self.router.damage,
+            skipped: self.router.delivery.skipped,
+            unsupported_trace: self.router.trace.unsupported,
+            foreign_registers: self.router.about.events.foreign_registers,
+        })
+    }
+}
+
+#[derive(Default)]
+struct Router {
+    about: Description,
+    sorter: Sorter,
+    delivery: Delivery,
+    trace: Trace,
+    /// False in a folder, where no one file's rounds cover all rings.
+    heeds_rounds: bool,
+    /// The first place at which a file ended early.
+    damage: Option<anyhow::Error>,
+}
+
+impl Router {
+    /// Reads the parts of a folder side by side, always from the one that is furthest behind.
+    fn merge(
+        &mut self,
+        parts: &mut [(String, Input)],
+        consume: &mut impl FnMut(Record<'_>),
+    ) -> Result<()> {
+        self.sorter.expect_rounds();
+        // For each part: a time that it has left a whole turn behind, and its newest time.
+        let mut behind: BinaryHeap<_> = (0..parts.len())
+            .map(|index| Reverse((0, index, 0)))
+            .collect();
+        let mut turns = 0;
+        while let Some(Reverse((complete, index, passed))) = behind.pop() {
+            turns += 1;
+            if turns % parts.len() == 0 {
+                self.release_until(complete, consume)?;
+            }
+            let ((name, input), mut newest, mut bytes) = (&mut parts[index], passed, 0);
+            while bytes < TURN_BYTES
+                && let Some((time, size)) = self.step(input, Some(name), consume)?
+            {
+                (newest, bytes) = (time.max(newest), bytes + size);
+            }
+            if bytes >= TURN_BYTES {
+                behind.push(Reverse((passed, index, newest)));
             }
         }
-        self.release(true, &mut consume);
-        Ok(self.ending)
-    }
-
-    fn next(&mut self, record: &mut Vec<u8>) -> Result<Option<Header>> {
-        if self.input.fill_buf()?.is_empty() && self.end.is_none_or(|end| self.position == end) {
-            return Ok(None);
-        }
-        record.clear();
-        self.append(Header::SIZE as u64, record)?;
-        let header = Header::parse(record)?;
-        self.append((header.size - Header::SIZE) as u64, record)?;
-        Ok(Some(header))
-    }
-
-    /// Memory grows with the bytes that are really there, whatever `size` claims.
-    fn append(&mut self, size: u64, into: &mut Vec<u8>) -> Result<()> {
-        let mut missing = size as usize;
-        while missing != 0 {
-            let buffered = self.input.fill_buf()?;
-            let len = buffered.len().min(missing);
-            if len == 0 {
-                bail!("the file is cut short");
-            }
-            into.extend_from_slice(&buffered[..len]);
-            self.input.consume(len);
-            missing -= len;
-        }
-        self.position += size;
         Ok(())
     }
 
-    fn handle(
+    /// Routes one record, and returns its time and size. Damage only ends its own file.
+    fn step(
+        &mut self,
+        input: &mut Input,
+        name: Option<&str>,
+        consume: &mut impl FnMut(Record<'_>),
+    ) -> Result<Option<(u64, usize)>> {
+        if input.is_damaged {
+            return Ok(None);
+        }
+        let damage = match input.next() {
+            Ok(None) => return Ok(None),
+            Ok(Some((header, record))) => match header.kind {
+                ..kind::HEADER_ATTR => {
+                    return Ok(Some((self.kernel_record(record, consume)?, header.size)));
+                }
+                kind::FINISHED_ROUND if self.heeds_rounds => {
+                    let limit = self.sorter.next_round();
+                    self.release_until(limit, consume)?;
+                    consume(Record::Round);
+                    return Ok(Some((0, header.size)));
+                }
+                // Without its event, no record can be trusted to have been read rightly.
+                kind::HEADER_ATTR => {
+                    return self
+                        .about
+                        .take(header, record)
+                        .map(|()| Some((0, header.size)));
+                }
+                _ => {
+                    // What follows the record takes its place in the input's buffer.
+                    let record = record.to_vec();
+                    match self.perf_record(header, &record, input, consume) {
+                        Ok(()) => return Ok(Some((0, header.size))),
+                        Err(damage) => damage,
+                    }
+                }
+            },
+            Err(damage) => damage,
+        };
+        input.is_damaged = true;
+        let of_part = name.map(|name| format!(" of {name}")).unwrap_or_default();
+        let place = format!("stopped at byte {}{of_part}", input.record_start);
+        self.damage.get_or_insert(damage.context(place));
+        Ok(None)
+    }
+
+    /// Returns the record's time.
+    fn kernel_record(
+        &mut self,
+        record: &mut [u8],
+        consume: &mut impl FnMut(Record<'_>),
+    ) -> Result<u64> {
+        let events = &self.about.events;
+        let readable = match self.about.order {
+            ByteOrder::Little => Ok(()),
+            ByteOrder::Big => events.make_little_endian(record),
+        };
+        match readable.and_then(|()| events.time(record)) {
+            Err(error) => self.delivery.skip(error),
+            Ok(_) if self.about.is_untimed => {
+                self.about.settle();
+                self.delivery.add(record, &self.about, consume);
+            }
+            Ok(time) => {
+                // Some tools write all ones for a time that they do not know.
+                let time = if time == u64::MAX { 0 } else { time };
+                self.sorter.push(time, record).context(SORTING)?;
+                return Ok(time);
+            }
+        }
+        Ok(0)
+    }
+
+    fn perf_record(
         &mut self,
         header: Header,
         record: &[u8],
-        payload: &mut Vec<u8>,
+        input: &mut Input,
         consume: &mut impl FnMut(Record<'_>),
     ) -> Result<()> {
-        let mut fields = Cursor(&record[Header::SIZE..]);
-        payload.clear();
+        let (about, mut fields) = (&mut self.about, Cursor(&record[Header::SIZE..]));
         match header.kind {
-            ..HEADER_ATTR => {
-                match self.events.time(record) {
-                    Ok(time) => self.orderer.push(time, record),
-                    Err(error) => self.ending.skip(error),
-                }
-                self.round_bytes += record.len();
-                if self.round_bytes > LONGEST_ROUND {
-                    self.release(false, consume);
+            kind::HEADER_TRACING_DATA => {
+                input.payload(about.order.u32(&mut fields)?.into(), |_| {})?
+            }
+            kind::HEADER_BUILD_ID => {
+                if let Some((path, id)) = features::build_id(header, record)? {
+                    consume(Record::BuildId { path, id });
                 }
             }
-            FINISHED_ROUND => self.release(false, consume),
-            HEADER_ATTR => {
-                let size = Cursor(fields.0).u64()? >> 32;
-                attr::add_event(&mut self.events, fields.bytes(size)?, fields.0)?;
-            }
-            HEADER_FEATURE => {
-                features::read(fields.u64()?, fields.0, &mut self.events, &mut self.origin)?
-            }
-            HEADER_TRACING_DATA => self.append(fields.u32()?.into(), payload)?,
-            ID_INDEX => {
-                for _ in 0..fields.u64()? {
-                    let (id, index, cpu, tid) =
-                        (fields.u64()?, fields.u64()?, fields.u64()?, fields.u64()?);
-                    let queue = queue(index as u32, cpu as u32, tid as u32);
-                    self.events.route(id, queue);
-                    queue
-                        .tid
-                        .into_iter()
-                        .for_each(|tid| consume(Record::TracedThread(tid)));
-                }
-            }
-            TIME_CONV => self.events.clock = clock(&mut fields)?,
-            AUXTRACE_INFO => {
-                self.trace_info(fields)
-                    .context("the description of the trace is damaged")?;
-                let configs: Vec<_> = self
-                    .events
-                    .list()
-                    .iter()
-                    .map(|event| event.config)
-                    .collect();
-                consume(Record::TraceInfo {
-                    kind: fields.u64()? as u32,
-                    words: fields.0.as_chunks().0,
-                    configs: &configs,
-                });
-            }
-            AUXTRACE => {
-                let (size, offset, reference_tsc) = (fields.u64()?, fields.u64()?, fields.u64()?);
-                let (index, tid, cpu) = (fields.u32()?, fields.u32()?, fields.u32()?);
-                // The part of a piece before a cut is still good.
-                let outcome = self.append(size, payload);
-                if self.ending.unsupported_trace.is_none() {
-                    let (queue, clock) = (queue(index, cpu, tid), self.events.clock);
-                    consume(Record::Trace(TracePiece {
-                        queue,
-                        offset,
-                        reference_tsc,
-                        clock,
-                        bytes: payload,
-                    }));
-                }
-                outcome?;
-            }
-            _ => {}
+            kind::ID_INDEX => trace::id_index(fields, about, consume)?,
+            kind::TIME_CONV => about.events.clock = trace::clock(&mut fields, about.order)?,
+            kind::AUXTRACE_INFO => self.trace.info(fields, about, consume)?,
+            kind::AUXTRACE => self.trace.piece(fields, input, about, consume)?,
+            _ => about.take(header, record)?,
         }
         Ok(())
     }
 
-    /// The words of Intel PT are named in tools/perf/util/intel-pt.h.
-    fn trace_info(&mut self, mut fields: Cursor<'_>) -> Result<(), Malformed> {
-        self.ending.unsupported_trace = match fields.u64()? as u32 {
-            1 => {
-                let (_pmu_type, clock, has_clock) =
-                    (fields.u64()?, clock(&mut fields)?, fields.u64()? != 0);
-                self.events.clock = clock.filter(|_| has_clock);
-                None
-            }
-            2 => Some("Intel BTS"),
-            3 => Some("CoreSight"),
-            4 => Some("Arm SPE"),
-            _ => Some("an unknown kind"),
-        };
-        Ok(())
+    fn release_until(&mut self, limit: u64, consume: &mut impl FnMut(Record<'_>)) -> Result<()> {
+        self.about.settle();
+        let release = |record: &[u8]| self.delivery.add(record, &self.about, consume);
+        self.sorter.release_until(limit, release).context(SORTING)
     }
-
-    fn release(&mut self, all: bool, consume: &mut impl FnMut(Record<'_>)) {
-        let release = |record: &[u8]| match self.events.parse(record) {
-            Ok(record) => record.into_iter().for_each(&mut *consume),
-            Err(error) => self.ending.skip(error),
-        };
-        if all {
-            self.orderer.finish(release);
-        } else {
-            self.orderer.end_round(release);
-            consume(Record::Round);
-        }
-        self.round_bytes = 0;
-    }
-}
-
-fn queue(index: u32, cpu: u32, tid: u32) -> AuxQueue {
-    let known = |id| (id != u32::MAX).then_some(id);
-    AuxQueue {
-        index,
-        cpu: known(cpu),
-        tid: known(tid),
-    }
-}
-
-fn clock(fields: &mut Cursor<'_>) -> Result<Option<TscClock>, Malformed> {
-    Ok(TscClock::new(
-        fields.u64()? as u16,
-        fields.u64()? as u32,
-        fields.u64()?,
-    ))
 }

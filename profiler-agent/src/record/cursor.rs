@@ -9,6 +9,8 @@ pub enum Malformed {
     TooShort,
     /// A sample names an event that was never described.
     UnknownEvent(u64),
+    /// A sample has fields that no known kernel writes.
+    UnknownLayout,
 }
 
 impl fmt::Display for Malformed {
@@ -16,6 +18,9 @@ impl fmt::Display for Malformed {
         match self {
             Self::TooShort => write!(out, "a record is shorter than its fields"),
             Self::UnknownEvent(id) => write!(out, "a sample has the unknown event ID {id}"),
+            Self::UnknownLayout => {
+                write!(out, "a sample has fields that this version does not know")
+            }
         }
     }
 }
@@ -52,7 +57,7 @@ impl<'a> Cursor<'a> {
         &self.0[..memchr::memchr(0, self.0).unwrap_or(self.0.len())]
     }
 
-    fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
+    pub(super) fn array<const N: usize>(&mut self) -> Result<[u8; N], Malformed> {
         let (head, rest) = self.0.split_first_chunk().ok_or(Malformed::TooShort)?;
         self.0 = rest;
         Ok(*head)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use perf_event_open_sys::bindings as abi;
 
-use super::{Cursor, Malformed, TscClock};
+use super::{ByteOrder, Cursor, Malformed, TscClock};
 
 /// The parts of a `perf_event_attr` that decide where a record's fields are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,6 +32,20 @@ impl Layout {
     /// How many of `fields` a record has.
     pub(super) fn count(&self, fields: u32) -> u64 {
         (self.sample_type & u64::from(fields)).count_ones().into()
+    }
+
+    /// Where the trailer begins in the `body` of a record other than a sample.
+    pub(super) fn trailer_start(&self, body: &[u8]) -> Result<usize, Malformed> {
+        let words = self.count(
+            abi::PERF_SAMPLE_TID
+                | abi::PERF_SAMPLE_TIME
+                | abi::PERF_SAMPLE_ID
+                | abi::PERF_SAMPLE_STREAM_ID
+                | abi::PERF_SAMPLE_CPU
+                | abi::PERF_SAMPLE_IDENTIFIER,
+        );
+        let size = 8 * words as usize * usize::from(self.sample_id_all);
+        body.len().checked_sub(size).ok_or(Malformed::TooShort)
     }
 
     /// The word of a sample that holds its ID.
@@ -98,11 +112,21 @@ pub struct Events {
     /// Whether mmap records may hold build IDs. Some kernels leave the flag that says so set in the
     /// records of every event once one event has asked for it, so the flag alone proves nothing.
     pub build_ids: bool,
+    /// Whether sampled registers are those of a machine whose stacks cannot be unwound.
+    pub foreign_registers: bool,
+    /// Whether an event has settings that are newer than this version. They may be harmless, so
+    /// samples are refused only if they are longer than their known fields.
+    pub has_unknown_settings: bool,
+    is_ambiguous: bool,
 }
 
 impl Events {
     /// Adds an event, and returns its index.
     pub fn add(&mut self, event: Event) -> usize {
+        let positions = |event: &Event| (event.layout.id_in_sample(), event.layout.id_in_trailer());
+        self.is_ambiguous |= self.events.first().is_some_and(|first| {
+            positions(first) != positions(&event) || positions(first).0.is_none()
+        });
         self.events.push(event);
         self.events.len() - 1
     }
@@ -124,21 +148,32 @@ impl Events {
 
     /// Whether every record can be matched to its event.
     pub fn can_be_told_apart(&self) -> bool {
-        let positions = |event: &Event| (event.layout.id_in_sample(), event.layout.id_in_trailer());
-        self.events
-            .array_windows()
-            .all(|[a, b]| positions(a) == positions(b) && positions(a).0.is_some())
+        !self.is_ambiguous
+    }
+
+    /// The index of the event that `id` belongs to.
+    pub fn index_of(&self, id: u64) -> Option<usize> {
+        self.by_id.get(&id).copied()
+    }
+
+    /// The event at `index`.
+    pub fn get(&self, index: usize) -> Option<&Event> {
+        self.events.get(index)
     }
 
     /// The event and the AUX queue of the sample with this `body`.
-    pub(super) fn of_sample(&self, body: &[u8]) -> Result<(&Event, Option<AuxQueue>), Malformed> {
+    pub(super) fn of_sample(
+        &self,
+        body: &[u8],
+        order: ByteOrder,
+    ) -> Result<(&Event, Option<AuxQueue>), Malformed> {
         let first = self.events.first().ok_or(Malformed::UnknownEvent(0))?;
         let Some(position) = first.layout.id_in_sample() else {
             return Ok((first, None));
         };
         let mut fields = Cursor(body);
         fields.words(position)?;
-        let id = fields.u64()?;
+        let id = order.u64(&mut fields)?;
         let event = match self.by_id.get(&id) {
             Some(&index) => &self.events[index],
             // perf gives the ID 0 to records that it makes up.
@@ -149,7 +184,7 @@ impl Events {
     }
 
     /// The layout of the trailer of any other kernel record.
-    pub(super) fn of_trailer(&self, body: &[u8]) -> Layout {
+    pub(super) fn of_trailer(&self, body: &[u8], order: ByteOrder) -> Layout {
         let first = self
             .events
             .first()
@@ -161,7 +196,7 @@ impl Events {
                 .1
                 .iter()
                 .nth_back(first.id_in_trailer()? as usize)?;
-            Some(self.events[*self.by_id.get(&u64::from_le_bytes(*word))?].layout)
+            Some(self.events[self.index_of(order.word(*word))?].layout)
         };
         layout().unwrap_or(first)
     }

@@ -1,18 +1,24 @@
 //! The one stream that every later stage reads. A live ring and a perf.data file yield the same
 //! [`Record`]s.
 
+mod byte_order;
 mod clock;
 mod cursor;
 mod event;
+mod fields;
+mod generic;
 mod maps;
 mod order;
 mod parse;
 mod sample;
 mod stack;
 
+pub use byte_order::ByteOrder;
 pub use clock::TscClock;
 pub use cursor::{Cursor, Malformed};
 pub use event::{AuxQueue, Event, Events, Layout};
+use fields::Fields;
+pub use generic::{GENERIC_EVENTS, generic_name};
 pub use maps::mappings;
 pub use order::Orderer;
 pub use parse::{Header, split};
@@ -86,6 +92,13 @@ pub enum Record<'a> {
     Lost(u64),
     /// Records of process life were lost, so what is known of processes may be stale.
     SidebandLost,
+    /// A recording names the build of a file, before the first sample that needs it.
+    BuildId {
+        /// The recorded path. The kernel's is `[kernel.kallsyms]`.
+        path: &'a [u8],
+        /// Its build ID.
+        id: &'a [u8],
+    },
     /// The recorder opened events on this thread, and not on whole CPUs.
     TracedThread(u32),
     /// How the trace of a recording was set up. It comes before any trace.

@@ -8,7 +8,8 @@
 pub struct Orderer {
     bytes: Vec<u8>,
     held: Vec<Held>,
-    /// Takes the place of `bytes` at each release, so that neither is allocated again.
+    held_bytes: usize,
+    /// Takes the place of `bytes` when that is mostly released, so that neither is allocated again.
     spare: Vec<u8>,
     newest: u64,
     newest_of_last_round: u64,
@@ -30,33 +31,44 @@ impl Orderer {
             len: record.len(),
         });
         self.bytes.extend_from_slice(record);
+        self.held_bytes += record.len();
         self.newest = self.newest.max(time);
     }
 
     /// The size of the records that are held.
     pub fn held_bytes(&self) -> usize {
-        self.bytes.len()
+        self.held_bytes
     }
 
     /// Ends a round, and releases the records that are now known to be in order.
-    pub fn end_round(&mut self, release: impl FnMut(&[u8])) {
-        let limit = std::mem::replace(&mut self.newest_of_last_round, self.newest);
-        self.release(limit, release);
+    pub fn end_round(&mut self, mut release: impl FnMut(&[u8])) {
+        let limit = self.next_round();
+        self.release_until(limit, |_, record| release(record));
     }
 
     /// Releases every record.
-    pub fn finish(&mut self, release: impl FnMut(&[u8])) {
-        self.release(u64::MAX, release);
+    pub fn finish(&mut self, mut release: impl FnMut(&[u8])) {
+        self.release_until(u64::MAX, |_, record| release(record));
     }
 
-    fn release(&mut self, limit: u64, mut release: impl FnMut(&[u8])) {
+    /// Ends a round, and returns the time up to which all records are now present.
+    pub fn next_round(&mut self) -> u64 {
+        std::mem::replace(&mut self.newest_of_last_round, self.newest)
+    }
+
+    /// Releases the records up to the time `limit`, each with its time.
+    pub fn release_until(&mut self, limit: u64, mut release: impl FnMut(u64, &[u8])) {
         self.held.sort_by_key(|held| held.time);
         let ready = self.held.partition_point(|held| held.time <= limit);
-        if ready == 0 {
-            return;
-        }
         for held in self.held.drain(..ready) {
-            release(&self.bytes[held.start..][..held.len]);
+            self.held_bytes -= held.len;
+            release(held.time, &self.bytes[held.start..][..held.len]);
+        }
+        if self.held_bytes == 0 {
+            self.bytes.clear();
+        }
+        if self.bytes.len() <= 3 * self.held_bytes {
+            return;
         }
         self.spare.clear();
         for held in &mut self.held {

@@ -2,7 +2,7 @@
 
 use perf_event_open_sys::bindings as abi;
 
-use super::{Cursor, Events, Layout, Malformed, Mmap, Record, Sample, TaskId};
+use super::{Address, ByteOrder, Cursor, Events, Layout, Malformed, Mmap, Record, TaskId};
 
 /// `struct perf_event_header`.
 #[derive(Clone, Copy, Debug)]
@@ -21,12 +21,7 @@ impl Header {
 
     /// Reads the header at the start of `record`.
     pub fn parse(record: &[u8]) -> Result<Self, Malformed> {
-        let word = Cursor(record).u64()?;
-        let header = Self {
-            kind: word as u32,
-            misc: (word >> 32) as u16 as u32,
-            size: (word >> 48) as usize,
-        };
+        let header = ByteOrder::Little.header(record)?;
         if header.size < Self::SIZE {
             Err(Malformed::TooShort)
         } else {
@@ -62,20 +57,10 @@ struct Trailer {
 
 impl Trailer {
     fn parse(layout: &Layout, body: &[u8]) -> Result<Self, Malformed> {
-        const IDS: u32 = abi::PERF_SAMPLE_ID | abi::PERF_SAMPLE_STREAM_ID;
-        const ALL: u32 = IDS
-            | abi::PERF_SAMPLE_TID
-            | abi::PERF_SAMPLE_TIME
-            | abi::PERF_SAMPLE_CPU
-            | abi::PERF_SAMPLE_IDENTIFIER;
         if !layout.sample_id_all {
             return Ok(Self::default());
         }
-        let start = body
-            .len()
-            .checked_sub(8 * layout.count(ALL) as usize)
-            .ok_or(Malformed::TooShort)?;
-        let mut fields = Cursor(&body[start..]);
+        let mut fields = Cursor(&body[layout.trailer_start(body)?..]);
         let task = layout
             .has(abi::PERF_SAMPLE_TID)
             .then(|| task(&mut fields))
@@ -85,7 +70,7 @@ impl Trailer {
         } else {
             0
         };
-        fields.words(layout.count(IDS))?;
+        fields.words(layout.count(abi::PERF_SAMPLE_ID | abi::PERF_SAMPLE_STREAM_ID))?;
         let cpu = layout
             .has(abi::PERF_SAMPLE_CPU)
             .then(|| fields.u32())
@@ -99,9 +84,9 @@ impl Events {
     pub fn time(&self, record: &[u8]) -> Result<u64, Malformed> {
         let (header, body) = (Header::parse(record)?, &record[Header::SIZE..]);
         if header.kind != abi::PERF_RECORD_SAMPLE {
-            return Ok(Trailer::parse(&self.of_trailer(body), body)?.time);
+            return Ok(Trailer::parse(&self.of_trailer(body, ByteOrder::Little), body)?.time);
         }
-        let layout = &self.of_sample(body)?.0.layout;
+        let layout = &self.of_sample(body, ByteOrder::Little)?.0.layout;
         let mut fields = Cursor(body);
         fields.words(
             layout.count(abi::PERF_SAMPLE_IDENTIFIER | abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_TID),
@@ -117,16 +102,13 @@ impl Events {
     pub fn parse<'a>(&'a self, record: &'a [u8]) -> Result<Option<Record<'a>>, Malformed> {
         let (header, body) = (Header::parse(record)?, &record[Header::SIZE..]);
         if header.kind == abi::PERF_RECORD_SAMPLE {
-            let (event, queue) = self.of_sample(body)?;
-            return Ok(Some(Record::Sample(Sample::parse(
-                header, body, event, queue, self.clock,
-            )?)));
+            return Ok(Some(Record::Sample(self.sample(header, body)?)));
         }
         let Trailer {
             task: current,
             time,
             cpu,
-        } = Trailer::parse(&self.of_trailer(body), body)?;
+        } = Trailer::parse(&self.of_trailer(body, ByteOrder::Little), body)?;
         let mut fields = Cursor(body);
         let switch = |to| cpu.map(|cpu| Record::Switch { cpu, time, to });
         let leaves = header.has(abi::PERF_RECORD_MISC_SWITCH_OUT);
@@ -205,12 +187,36 @@ impl Events {
         })
     }
 
+    /// The thread, the cookie and the user frames of a `PERF_RECORD_CALLCHAIN_DEFERRED`.
+    pub fn deferred_frames<'a>(
+        &self,
+        record: &'a [u8],
+    ) -> Result<(u32, u64, &'a [Address]), Malformed> {
+        let mut fields = Cursor(record);
+        fields.bytes(Header::SIZE as u64)?;
+        let trailer = Trailer::parse(&self.of_trailer(fields.0, ByteOrder::Little), fields.0)?;
+        let (cookie, depth) = (fields.u64()?, fields.u64()?);
+        Ok((
+            trailer.task.unwrap_or_default().tid,
+            cookie,
+            fields.words(depth)?,
+        ))
+    }
+
+    /// Whether the `body` of an mmap2 record has a build ID in place of a device and an inode.
+    pub(super) fn has_build_id(&self, header: Header, body: &[u8]) -> bool {
+        // `perf inject` adds IDs that no event asked for. No disk has their sizes as its major number.
+        header.has(abi::PERF_RECORD_MISC_MMAP_BUILD_ID)
+            && (self.build_ids || matches!(body.get(32..36), Some([16 | 20, 0, 0, 0])))
+    }
+
     fn mmap<'a>(
         &self,
         header: Header,
         mut fields: Cursor<'a>,
         time: u64,
     ) -> Result<Option<Mmap<'a>>, Malformed> {
+        let has_build_id = self.has_build_id(header, fields.0);
         let pid = match header.mode() {
             abi::PERF_RECORD_MISC_GUEST_KERNEL | abi::PERF_RECORD_MISC_GUEST_USER => {
                 return Ok(None);
@@ -232,7 +238,7 @@ impl Events {
         };
         if header.kind == abi::PERF_RECORD_MMAP2 {
             let mut identity = Cursor(fields.bytes(24)?);
-            if self.build_ids && header.has(abi::PERF_RECORD_MISC_MMAP_BUILD_ID) {
+            if has_build_id {
                 let size = identity.u32()? & 0xff;
                 mmap.build_id = identity.bytes(size.into())?;
             } else {
@@ -246,7 +252,7 @@ impl Events {
     }
 }
 
-pub(super) fn task(fields: &mut Cursor<'_>) -> Result<TaskId, Malformed> {
+fn task(fields: &mut Cursor<'_>) -> Result<TaskId, Malformed> {
     Ok(TaskId {
         pid: fields.u32()?,
         tid: fields.u32()?,

@@ -1,11 +1,13 @@
-//! `PERF_RECORD_SAMPLE`, in the order that `perf_output_sample` in kernel/events/core.c writes it.
+//! What the fields of a `PERF_RECORD_SAMPLE` mean.
 
 use perf_event_open_sys::bindings as abi;
 use profiler_ebpf::annotation::{Annotation, MAX_KERNEL_FRAMES};
 use profiler_ebpf::unwind::End;
 
-use super::parse::task;
-use super::{AuxQueue, Cursor, Event, Header, Layout, Malformed, TaskId, TscClock, UserStack};
+use super::{
+    AuxQueue, ByteOrder, Cursor, Event, Events, Fields, Header, Malformed, TaskId, TscClock,
+    UserStack,
+};
 
 /// A little-endian runtime address, in place in its record.
 pub type Address = [u8; 8];
@@ -72,98 +74,110 @@ pub struct Snapshot<'a> {
     pub bytes: &'a [u8],
 }
 
-impl Layout {
-    /// The `PERF_SAMPLE_*` bits whose place in a sample is known.
-    pub const KNOWN_FIELDS: u64 = ((abi::PERF_SAMPLE_WEIGHT_STRUCT as u64) << 1) - 1;
-}
-
-impl<'a> Sample<'a> {
-    pub(super) fn parse(
+impl Events {
+    pub(super) fn sample<'a>(
+        &'a self,
         header: Header,
         body: &'a [u8],
-        event: &'a Event,
-        queue: Option<AuxQueue>,
-        clock: Option<TscClock>,
-    ) -> Result<Self, Malformed> {
-        let layout = &event.layout;
-        let mut fields = Cursor(body);
-        let word =
-            |fields: &mut Cursor<'_>, field| layout.has(field).then(|| fields.u64()).transpose();
-
-        fields.words(layout.count(abi::PERF_SAMPLE_IDENTIFIER))?;
-        let ip = fields.words(layout.count(abi::PERF_SAMPLE_IP))?;
-        let task = if layout.has(abi::PERF_SAMPLE_TID) {
-            task(&mut fields)?
-        } else {
-            TaskId::default()
-        };
-        let time = word(&mut fields, abi::PERF_SAMPLE_TIME)?.unwrap_or(0);
-        fields.words(
-            layout.count(abi::PERF_SAMPLE_ADDR | abi::PERF_SAMPLE_ID | abi::PERF_SAMPLE_STREAM_ID),
-        )?;
-        let cpu = word(&mut fields, abi::PERF_SAMPLE_CPU)?.map(|cpu| cpu as u32);
-        let period = word(&mut fields, abi::PERF_SAMPLE_PERIOD)?.unwrap_or(event.period);
-        if layout.has(abi::PERF_SAMPLE_READ) {
-            skip_read_values(&mut fields, layout.read_format)?;
+    ) -> Result<Sample<'a>, Malformed> {
+        let (event, queue) = self.of_sample(body, ByteOrder::Little)?;
+        let fields = Fields::locate(body, &event.layout, ByteOrder::Little)?;
+        if self.has_unknown_settings && !fields.fill_record {
+            return Err(Malformed::UnknownLayout);
         }
-        let depth = word(&mut fields, abi::PERF_SAMPLE_CALLCHAIN)?.unwrap_or(0);
-        let (mut kernel_stack, mut user_stack) = split_callchain(fields.words(depth)?);
-        match header.mode() {
-            abi::PERF_RECORD_MISC_KERNEL if kernel_stack.is_empty() => kernel_stack = ip,
-            abi::PERF_RECORD_MISC_USER if user_stack.is_empty() => user_stack = ip,
-            _ => {}
-        }
-        let raw_size = if layout.has(abi::PERF_SAMPLE_RAW) {
-            fields.u32()?
-        } else {
-            0
-        };
-        let raw = fields.bytes(raw_size.into())?;
-        let branches = word(&mut fields, abi::PERF_SAMPLE_BRANCH_STACK)?.unwrap_or(0);
-        let branch_stack = branch_stack(&mut fields, layout, branches)?;
-
-        // perf's limit is for both halves together.
-        let end =
-            (kernel_stack.len() + user_stack.len() == MAX_KERNEL_FRAMES).then_some(End::Depth);
-        let mut user_stack = UserStack {
-            frames: user_stack,
-            end,
-            ..UserStack::default()
-        };
-        let mut snapshot = None;
-        if layout.has(abi::PERF_SAMPLE_STACK_USER | abi::PERF_SAMPLE_AUX) {
-            user_stack = copied_stack(&mut fields, layout)?.unwrap_or(user_stack);
-        }
-        if layout.has(abi::PERF_SAMPLE_AUX) {
-            skip_to_aux(&mut fields, layout)?;
-            let size = fields.u64()?;
-            let bytes = fields.bytes(size)?;
-            snapshot = (size != 0).then_some(Snapshot {
-                queue,
-                clock,
-                switched_in: None,
-                bytes,
-            });
-        }
-
-        let mut sample = Self {
+        let word = |field: &[[u8; 8]]| field.first().copied().map(u64::from_le_bytes);
+        let task = word(fields.task).unwrap_or(0);
+        let (kernel_stack, user_stack) = self.stacks(header, event, &fields);
+        let mut sample = Sample {
             event,
-            task,
-            time,
-            period,
+            task: TaskId {
+                pid: task as u32,
+                tid: (task >> 32) as u32,
+            },
+            time: word(fields.time).unwrap_or(0),
+            cpu: word(fields.cpu).map(|cpu| cpu as u32),
+            period: word(fields.period).unwrap_or(event.period),
             comm: None,
             cgroup_id: None,
             monotonic_ns: None,
             kernel_stack,
             user_stack,
-            branch_stack,
-            cpu,
-            snapshot,
+            branch_stack: fields.branch_stack,
+            snapshot: (!fields.aux.is_empty()).then_some(Snapshot {
+                queue,
+                clock: self.clock,
+                switched_in: None,
+                bytes: fields.aux,
+            }),
         };
         if event.annotated {
-            sample.annotate(Cursor(raw))?;
+            sample.annotate(Cursor(fields.raw))?;
         }
         Ok(sample)
+    }
+
+    /// What only a recording's samples have: the cookie that stands for user frames which come
+    /// later, and the ID and value of each counter that was read.
+    pub fn sample_extras<'a>(
+        &self,
+        record: &'a [u8],
+    ) -> Result<(Option<u64>, impl Iterator<Item = (u64, u64)> + use<'a>), Malformed> {
+        let body = record.get(Header::SIZE..).ok_or(Malformed::TooShort)?;
+        let layout = &self.of_sample(body, ByteOrder::Little)?.0.layout;
+        let fields = Fields::locate(body, layout, ByteOrder::Little)?;
+        Ok((
+            Callchain::split(fields.callchain, false).cookie,
+            fields.counters(layout),
+        ))
+    }
+
+    fn stacks<'a>(
+        &self,
+        header: Header,
+        event: &Event,
+        fields: &Fields<'a>,
+    ) -> (&'a [Address], UserStack<'a>) {
+        let in_kernel = header.mode() == abi::PERF_RECORD_MISC_KERNEL;
+        let mut chain = Callchain::split(fields.callchain, in_kernel);
+        match header.mode() {
+            abi::PERF_RECORD_MISC_KERNEL if chain.kernel.is_empty() => chain.kernel = fields.ip,
+            abi::PERF_RECORD_MISC_USER if chain.user.is_empty() => chain.user = fields.ip,
+            _ => {}
+        }
+        let (layout, (abi, registers)) = (&event.layout, fields.user_registers);
+        let is_copied =
+            layout.has(abi::PERF_SAMPLE_REGS_USER) && layout.has(abi::PERF_SAMPLE_STACK_USER);
+        if is_copied && (abi == 0 || !self.foreign_registers) {
+            return (
+                chain.kernel,
+                UserStack::copied(abi, registers, layout.regs_user, fields.user_stack),
+            );
+        }
+        let end = match chain.cookie {
+            Some(_) => Some(End::Unreadable),
+            None if is_copied && chain.user.len() <= 1 => Some(End::NoRules),
+            // perf's limit is for both halves together.
+            None => {
+                (chain.kernel.len() + chain.user.len() == MAX_KERNEL_FRAMES).then_some(End::Depth)
+            }
+        };
+        let user = UserStack {
+            frames: chain.user,
+            end,
+            ..UserStack::default()
+        };
+        (chain.kernel, user)
+    }
+}
+
+impl<'a> Sample<'a> {
+    /// Takes the user frames that the kernel deferred. It gives them a limit of their own.
+    pub fn complete(&mut self, frames: &'a [Address]) {
+        self.user_stack = UserStack {
+            frames,
+            end: (frames.len() == MAX_KERNEL_FRAMES).then_some(End::Depth),
+            ..UserStack::default()
+        };
     }
 
     fn annotate(&mut self, mut raw: Cursor<'a>) -> Result<(), Malformed> {
@@ -197,108 +211,42 @@ impl<'a> Sample<'a> {
     }
 }
 
-/// Returns the kernel and the user part. Each context begins with a marker.
-fn split_callchain(chain: &[Address]) -> (&[Address], &[Address]) {
-    let (mut kernel, mut user): (&[Address], &[Address]) = (&[], &[]);
-    for context in chain.chunk_by(|_, next| u64::from_le_bytes(*next) < abi::PERF_CONTEXT_MAX) {
-        match u64::from_le_bytes(context[0]) {
-            abi::PERF_CONTEXT_KERNEL => kernel = &context[1..],
-            abi::PERF_CONTEXT_USER => user = &context[1..],
-            _ => {}
+/// The parts of `PERF_SAMPLE_CALLCHAIN` that are about the host.
+#[derive(Default)]
+struct Callchain<'a> {
+    kernel: &'a [Address],
+    user: &'a [Address],
+    cookie: Option<u64>,
+}
+
+impl<'a> Callchain<'a> {
+    /// Each context begins with a marker, except in the files of some tools.
+    fn split(chain: &'a [Address], in_kernel: bool) -> Self {
+        let (mut parts, value) = (Self::default(), |address: &Address| {
+            u64::from_le_bytes(*address)
+        });
+        for context in chain.chunk_by(|_, next| value(next) < abi::PERF_CONTEXT_MAX) {
+            match value(&context[0]) {
+                abi::PERF_CONTEXT_KERNEL => parts.kernel = &context[1..],
+                abi::PERF_CONTEXT_USER => parts.user = &context[1..],
+                abi::PERF_CONTEXT_USER_DEFERRED => parts.cookie = context.get(1).map(value),
+                abi::PERF_CONTEXT_MAX.. => {}
+                leaf if in_kernel => {
+                    // A kernel has the upper half of 64 bits, or the top gigabytes of 32.
+                    let start = if leaf >> 63 == 1 {
+                        1 << 63
+                    } else {
+                        leaf & !0x3fff_ffff
+                    };
+                    let depth = context
+                        .iter()
+                        .take_while(|frame| value(frame) >= start)
+                        .count();
+                    (parts.kernel, parts.user) = context.split_at(depth);
+                }
+                _ => parts.user = context,
+            }
         }
+        parts
     }
-    (kernel, user)
-}
-
-fn skip_read_values(fields: &mut Cursor<'_>, format: u64) -> Result<(), Malformed> {
-    let count = |bits: u32| u64::from((format & u64::from(bits)).count_ones());
-    let times = count(abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING);
-    let members = if count(abi::PERF_FORMAT_GROUP) == 1 {
-        fields.u64()?
-    } else {
-        1
-    };
-    fields.words(times)?;
-    fields
-        .words(members.saturating_mul(1 + count(abi::PERF_FORMAT_ID | abi::PERF_FORMAT_LOST)))
-        .map(drop)
-}
-
-/// Reads from just after the branch stack's length.
-fn branch_stack<'a>(
-    fields: &mut Cursor<'a>,
-    layout: &Layout,
-    count: u64,
-) -> Result<BranchStack<'a>, Malformed> {
-    let has = |bit: u32| layout.branch_sample_type & u64::from(bit) != 0;
-    // The kernel writes no index where the driver gave no branch stack. An empty call stack has one.
-    let is_call_stack =
-        layout.has(abi::PERF_SAMPLE_BRANCH_STACK) && has(abi::PERF_SAMPLE_BRANCH_CALL_STACK);
-    let is_given = count != 0 || is_call_stack && !fields.0.is_empty();
-    let hardware_index = (is_given && has(abi::PERF_SAMPLE_BRANCH_HW_INDEX))
-        .then(|| fields.u64())
-        .transpose()?;
-    let entries = fields.words(count.saturating_mul(3))?.as_chunks().0;
-    fields.words(if has(abi::PERF_SAMPLE_BRANCH_COUNTERS) {
-        count
-    } else {
-        0
-    })?;
-    Ok(BranchStack {
-        entries,
-        hardware_index,
-        unbroken_since: None,
-    })
-}
-
-/// The ABI and the values of a register set. An ABI of 0 means that there were none to take.
-fn registers<'a>(
-    fields: &mut Cursor<'a>,
-    is_present: bool,
-    mask: u64,
-) -> Result<(u64, &'a [Address]), Malformed> {
-    let abi = if is_present { fields.u64()? } else { 0 };
-    Ok((
-        abi,
-        fields.words(if abi == 0 {
-            0
-        } else {
-            mask.count_ones().into()
-        })?,
-    ))
-}
-
-/// `PERF_SAMPLE_REGS_USER` and `PERF_SAMPLE_STACK_USER`, if the sample has both.
-fn copied_stack<'a>(
-    fields: &mut Cursor<'a>,
-    layout: &Layout,
-) -> Result<Option<UserStack<'a>>, Malformed> {
-    let has_registers = layout.has(abi::PERF_SAMPLE_REGS_USER);
-    let (abi, registers) = registers(fields, has_registers, layout.regs_user)?;
-    if !layout.has(abi::PERF_SAMPLE_STACK_USER) {
-        return Ok(None);
-    }
-    let room = fields.u64()?;
-    let mut dump = Cursor(fields.bytes(room)?);
-    let dump = dump.bytes(if room == 0 { 0 } else { fields.u64()? })?;
-    Ok(has_registers.then(|| UserStack::copied(abi, registers, layout.regs_user, dump)))
-}
-
-/// Skips from just after the user stack to the last field.
-fn skip_to_aux(fields: &mut Cursor<'_>, layout: &Layout) -> Result<(), Malformed> {
-    fields.words(
-        layout
-            .count(abi::PERF_SAMPLE_WEIGHT | abi::PERF_SAMPLE_WEIGHT_STRUCT)
-            .min(1),
-    )?;
-    fields.words(layout.count(abi::PERF_SAMPLE_DATA_SRC | abi::PERF_SAMPLE_TRANSACTION))?;
-    registers(
-        fields,
-        layout.has(abi::PERF_SAMPLE_REGS_INTR),
-        layout.regs_intr,
-    )?;
-    let page_sizes = abi::PERF_SAMPLE_DATA_PAGE_SIZE | abi::PERF_SAMPLE_CODE_PAGE_SIZE;
-    fields
-        .words(layout.count(abi::PERF_SAMPLE_PHYS_ADDR | abi::PERF_SAMPLE_CGROUP | page_sizes))
-        .map(drop)
 }
