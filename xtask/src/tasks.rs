@@ -25,6 +25,7 @@ const TRACING: &[Package] = &[
 
 /// Programs whose stacks are unwound and named.
 const PROFILED: &[Package] = &[
+    ("binutils-aarch64-linux-gnu", "aarch64-linux-gnu-as"),
     ("git", "git"),
     ("golang-go", "go"),
     ("nodejs", "node"),

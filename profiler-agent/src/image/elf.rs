@@ -1,16 +1,21 @@
 //! The headers of an ELF file: where its parts are.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
-use object::{FileKind, LittleEndian as LE, Object, ObjectSection, ReadCache, ReadRef};
+use object::{
+    CompressedData, FileKind, LittleEndian as LE, Object, ObjectSection, ReadCache, ReadRef,
+};
 use profiler_ebpf::unwind::Arch;
 
 /// Larger sections are not read whole.
 const MAX_SECTION_BYTES: u64 = 1 << 30;
+/// Longer names are cut.
+const MAX_NAME: usize = 4096;
 
 /// A `PT_LOAD` segment.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +43,8 @@ pub struct Section {
     pub addresses: Range<u64>,
     /// Its file offsets.
     pub offsets: Range<u64>,
+    /// Whether it holds instructions.
+    pub is_code: bool,
 }
 
 /// The headers of an ELF file. Ranges are file offsets unless they say otherwise.
@@ -88,20 +95,88 @@ impl Elf {
         self.sections.iter().find(|section| *section.name == *name)
     }
 
+    /// The size of a pointer.
+    pub(super) fn word_size(&self) -> u64 {
+        if self.is_64_bit { 8 } else { 4 }
+    }
+
+    /// `.symtab`.
+    pub(super) fn full_symbol_table(&self) -> Option<&SymbolTable> {
+        self.symbol_tables.iter().find(|table| table.is_complete)
+    }
+
+    pub(super) fn has_dwarf(&self) -> bool {
+        self.stored(b".debug_info").is_some()
+    }
+
+    /// A section that has content. Older tools mark a compressed one by a `z` in its name.
+    fn stored(&self, name: &[u8]) -> Option<&Section> {
+        self.section(name)
+            .or_else(|| self.section(&[b".zdebug", name.strip_prefix(b".debug")?].concat()))
+            .filter(|section| !section.offsets.is_empty())
+    }
+
     /// The whole content of a section, decompressed.
     pub(super) fn section_data(&self, file: &File, name: &[u8]) -> Option<Vec<u8>> {
-        self.section(name)
-            .filter(|section| section.offsets.end - section.offsets.start <= MAX_SECTION_BYTES)?;
+        let name = &self.stored(name)?.name;
         let data = &ReadCache::new(file);
         let parsed = object::File::parse(data).ok()?;
-        let stored = parsed.section_by_name_bytes(name)?.compressed_data().ok();
-        Some(
-            stored
-                .filter(|stored| stored.uncompressed_size <= MAX_SECTION_BYTES)?
-                .decompress()
-                .ok()?
-                .into_owned(),
-        )
+        let section = parsed.section_by_name_bytes(name)?;
+        let range = section.compressed_file_range().ok()?;
+        let largest = MAX_SECTION_BYTES.min(file.metadata().ok()?.len());
+        if range.compressed_size > largest || range.uncompressed_size > MAX_SECTION_BYTES {
+            return None;
+        }
+        let mut bytes = vec![0; range.compressed_size as usize];
+        file.read_exact_at(&mut bytes, range.offset).ok()?;
+        let stored = CompressedData {
+            format: range.format,
+            data: &bytes,
+            uncompressed_size: range.uncompressed_size,
+        };
+        Some(match stored.decompress().ok()? {
+            Cow::Owned(decompressed) => decompressed,
+            Cow::Borrowed(_) => bytes,
+        })
+    }
+
+    /// The pointer at an ELF address. A linker may leave it zero, for a relocation to fill in.
+    pub(super) fn pointer(&self, file: &File, address: u64) -> Option<u64> {
+        match number_at(file, self.offset(address)?, self.word_size())? {
+            0 => self.relocation(file, address)?.1,
+            pointer => Some(pointer),
+        }
+    }
+
+    /// The symbol's index and the addend of the dynamic relocation for an ELF address.
+    pub(super) fn relocation(&self, file: &File, address: u64) -> Option<(u64, Option<u64>)> {
+        let names = [".rela.plt", ".rel.plt", ".rela.dyn", ".rel.dyn", ".rela"];
+        names.iter().find_map(|name| {
+            let (table, mut found) = (self.section(name.as_bytes())?.offsets.clone(), None);
+            if self.is_64_bit {
+                for_each(file, table, |entry: &elf::Rela64<LE>| {
+                    if entry.r_offset.get(LE) == address {
+                        let addend = entry.r_addend.get(LE) as u64;
+                        found = Some((entry.r_sym(LE, false).into(), Some(addend)));
+                    }
+                });
+            } else {
+                for_each(file, table, |entry: &elf::Rel32<LE>| {
+                    if u64::from(entry.r_offset.get(LE)) == address {
+                        found = Some((entry.r_sym(LE).into(), None));
+                    }
+                });
+            }
+            found
+        })
+    }
+
+    /// The ELF address of a file offset.
+    pub fn address(&self, offset: u64) -> Option<u64> {
+        self.segments.iter().find_map(|segment| {
+            let distance = offset.checked_sub(segment.offset)?;
+            (distance < segment.size).then(|| segment.address.wrapping_add(distance))
+        })
     }
 
     /// The file offset of an ELF address.
@@ -167,6 +242,7 @@ impl Elf {
                     .into(),
                 addresses: range((section.sh_addr(LE).into(), section.sh_size(LE).into())),
                 offsets: range(section.file_range(LE).unwrap_or_default()),
+                is_code: section.sh_flags(LE).into() & u64::from(elf::SHF_EXECINSTR) != 0,
             });
             let kind = section.sh_type(LE);
             if let (elf::SHT_SYMTAB | elf::SHT_DYNSYM, Some(entries), Some(strings)) = (
@@ -199,6 +275,21 @@ pub fn build_id<'a, Header: FileHeader<Endian = LE>>(
     let note = notes
         .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID)?;
     Some(note.desc())
+}
+
+/// The number of `size` bytes at `offset`.
+pub fn number_at(file: &File, offset: u64, size: u64) -> Option<u64> {
+    let mut bytes = [0; 8];
+    file.read_exact_at(&mut bytes[..size as usize], offset)
+        .ok()?;
+    Some(u64::from_le_bytes(bytes))
+}
+
+/// The text from `offset` to the next NUL, unless it is empty.
+pub fn text_at(file: &File, offset: u64) -> Option<Vec<u8>> {
+    let mut buffer = [0; MAX_NAME];
+    file.read_at(&mut buffer, offset).ok()?;
+    Some(crate::record::Cursor(&buffer).text().to_vec()).filter(|text| !text.is_empty())
 }
 
 /// Visits a table in the file, a piece at a time, up to its end or to the file's.

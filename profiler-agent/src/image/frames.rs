@@ -62,18 +62,19 @@ pub struct Frames {
 }
 
 impl Frames {
-    pub(super) fn read(file: &File, elf: &Elf) -> Self {
+    pub(super) fn read(
+        file: &File,
+        elf: &Elf,
+        debug_frame: impl FnOnce() -> Option<Vec<u8>>,
+    ) -> Self {
         let mut frames = Self::default();
         if frames.read_header(file, elf).is_none() {
             frames.entries.clear();
             frames.scan_eh_frame(file, elf);
         }
-        // Go's does not say where it saves frame pointers, which lead from one stack to another.
+        // Go's is large, and says less than its own table.
         if !elf.is_go() {
-            frames.scan_debug_frame(
-                elf.section_data(file, b".debug_frame").unwrap_or_default(),
-                elf,
-            );
+            frames.scan_debug_frame(debug_frame().unwrap_or_default(), elf);
         }
         frames.entries.sort_by_key(|entry| entry.start);
         frames.entries.dedup_by_key(|entry| entry.start);
@@ -84,13 +85,6 @@ impl Frames {
     /// Whether no function has rules.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
-    }
-
-    /// The start of the last function with rules that starts at or before `offset`.
-    pub fn start_before(&self, offset: u64) -> Option<u64> {
-        self.entries[..self.position_after(offset)]
-            .last()
-            .map(|entry| entry.start.into())
     }
 
     /// The start of the first function with rules that starts after `offset`.

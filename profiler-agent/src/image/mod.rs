@@ -3,31 +3,38 @@
 //! Files are read with `pread` and never mapped, so one that is truncated meanwhile cannot kill the
 //! agent, and their pages do not count as its memory.
 
+mod debug;
 mod demangle;
 mod elf;
 mod frames;
+mod go;
 mod kernel;
 mod locate;
+mod names;
+mod plt;
 mod registry;
 mod root;
 mod symbols;
 
 use std::cell::{OnceCell, RefCell};
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
-
-use foldhash::HashMap;
 
 pub use demangle::demangle;
 pub use elf::Elf;
 pub use frames::{Bytes, Description, Frames, Section};
+pub use go::{GoFunction, GoTable};
 pub use kernel::Kernel;
 pub use locate::{FileKey, MappedAt, Source};
 pub use registry::Images;
 pub use root::Root;
 
-use symbols::Symbols;
+use debug::DebugFile;
+use names::Names;
 
 /// What outputs say about a file of code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -44,6 +51,17 @@ impl Module {
     /// The last part of the path.
     pub fn file_name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
+    }
+
+    /// What stands for a name where the code at `offset` has none.
+    fn unnamed(&self, offset: u64) -> Arc<str> {
+        format!("{}+{offset:#x}", self.file_name()).into()
+    }
+
+    /// The offset in `name`, if that only stands for a name.
+    pub fn unnamed_offset(&self, name: &str) -> Option<u64> {
+        let offset = name.strip_prefix(self.file_name())?.strip_prefix("+0x")?;
+        u64::from_str_radix(offset, 16).ok()
     }
 }
 
@@ -69,8 +87,10 @@ pub struct Image {
     /// The root that its path is under.
     root: Root,
     frames: OnceCell<Frames>,
-    symbols: OnceCell<Symbols>,
-    names: RefCell<HashMap<u64, Arc<str>>>,
+    go: OnceCell<Option<GoTable>>,
+    /// `None` until it has been looked for.
+    debug: RefCell<Option<Option<Rc<DebugFile>>>>,
+    names: RefCell<Names>,
 }
 
 impl Image {
@@ -82,7 +102,8 @@ impl Image {
             elf,
             root,
             frames: OnceCell::new(),
-            symbols: OnceCell::new(),
+            go: OnceCell::new(),
+            debug: RefCell::default(),
             names: RefCell::default(),
         }
     }
@@ -113,54 +134,53 @@ impl Image {
     /// The index of its call frame information.
     pub fn frames(&self) -> Option<&Frames> {
         let (file, elf) = (self.file.as_ref()?, self.elf.as_ref()?);
-        Some(self.frames.get_or_init(|| Frames::read(file, elf)))
+        let debug_frame = || {
+            elf.section_data(file, b".debug_frame").or_else(|| {
+                let debug = self.debug_file()?;
+                debug.elf.section_data(&debug.file, b".debug_frame")
+            })
+        };
+        Some(
+            self.frames
+                .get_or_init(|| Frames::read(file, elf, debug_frame)),
+        )
     }
 
     /// Visits the functions with call frame information that start within `range`, and the one before them.
-    pub fn visit_frames(&self, range: std::ops::Range<u64>, visit: impl FnMut(&Description<'_>)) {
+    pub fn visit_frames(&self, range: Range<u64>, visit: impl FnMut(&Description<'_>)) {
         if let (Some(file), Some(elf), Some(frames)) = (&self.file, &self.elf, self.frames()) {
             frames.visit(file, elf, range, visit);
         }
     }
 
-    /// The function that holds the file `offset`.
-    pub fn function(&self, offset: u64) -> Function {
-        let unnamed = |offset| format!("{}+{offset:#x}", self.module.file_name()).into();
-        let (Some(file), Some(elf)) = (&self.file, &self.elf) else {
-            let is_file = self.module.path.starts_with('/');
-            return Function {
-                name: if is_file {
-                    unnamed(offset)
-                } else {
-                    self.module.path.clone()
-                },
-                start: None,
-            };
+    /// Its table of Go functions.
+    pub fn go(&self) -> Option<&GoTable> {
+        let (file, elf) = (self.file.as_ref()?, self.elf.as_ref()?);
+        self.go.get_or_init(|| GoTable::find(file, elf)).as_ref()
+    }
+
+    /// The Go functions that start within `range`, and the one before them.
+    pub fn go_functions(&self, range: Range<u64>) -> impl Iterator<Item = GoFunction> {
+        let table = self
+            .go()
+            .filter(|table| range.start < table.text.end && table.text.start < range.end);
+        let table = table.zip(self.file.as_ref());
+        table
+            .map(|(table, file)| table.functions(file, range))
+            .into_iter()
+            .flatten()
+    }
+
+    /// Its separate debug file.
+    fn debug_file(&self) -> Option<Rc<DebugFile>> {
+        let (file, elf) = (self.file.as_ref()?, self.elf.as_ref()?);
+        let find = || {
+            let path = Path::new(&*self.module.path);
+            DebugFile::by_build_id(&self.root, &elf.build_id)
+                .or_else(|| DebugFile::by_link(&self.root, path, file, elf))
+                .map(Rc::new)
         };
-        let symbols = self.symbols.get_or_init(|| Symbols::read(file, elf));
-        let Some(start) = symbols.start(
-            offset,
-            self.frames().and_then(|frames| frames.start_before(offset)),
-        ) else {
-            return Function {
-                name: unnamed(offset),
-                start: None,
-            };
-        };
-        let name = || {
-            symbols
-                .name(file, start)
-                .map_or_else(|| unnamed(start), |name| demangle::demangle(&name))
-        };
-        Function {
-            name: self
-                .names
-                .borrow_mut()
-                .entry(start)
-                .or_insert_with(name)
-                .clone(),
-            start: Some(start),
-        }
+        self.debug.borrow_mut().get_or_insert_with(find).clone()
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use profiler_ebpf::unwind::tables::CHUNK_BYTES;
 use profiler_ebpf::unwind::{Arch, Kind, Rule};
 
-use super::cfi;
+use super::{cfi, go};
 use crate::image::{Elf, Image};
 
 /// A shorter stretch between functions is padding, or a few instructions that have no frame of their
@@ -13,6 +13,9 @@ use crate::image::{Elf, Image};
 const SHORTEST_FRAMED: u64 = 256;
 /// The dynamic linker's entry point has no rules, and is shorter than this.
 const LONGEST_ENTRY: u64 = 128;
+
+/// Stands for Go's code among the names of sections.
+const GO: &[u8] = b"go";
 
 /// The code that calls `rt_sigreturn`. Its rules, where it has any, are DWARF expressions.
 const X86_SIGRETURN: &[u8] = &[0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05];
@@ -96,7 +99,6 @@ impl Rows {
             return;
         }
         let kind = match gap.end - gap.start {
-            _ if elf.is_go() => Kind::FRAME_CHAIN,
             ..SHORTEST_FRAMED => Kind::UNKNOWN,
             _ => Kind::FRAME_POINTER,
         };
@@ -105,10 +107,12 @@ impl Rows {
             return;
         }
 
-        let has_rules = image.frames().is_some_and(|frames| !frames.is_empty()) && !elf.is_go();
-        let entry = elf
-            .offset(elf.entry)
-            .filter(|entry| has_rules && elf.entry != 0 && gap.contains(entry));
+        let go = image.go().map_or(0..0, |table| table.text.clone());
+        let go = go.start.max(gap.start)..go.end.min(gap.end);
+        let has_rules = image.frames().is_some_and(|frames| !frames.is_empty());
+        let entry = elf.offset(elf.entry).filter(|entry| {
+            has_rules && elf.entry != 0 && gap.contains(entry) && !go.contains(entry)
+        });
         let mut stubs: Vec<_> = entry
             .map(|entry| (entry..gap.end.min(entry + LONGEST_ENTRY), None))
             .into_iter()
@@ -128,15 +132,30 @@ impl Rows {
                     .map(|plt| (plt, Some(name))),
             );
         }
+        stubs.extend((!go.is_empty()).then_some((go, Some(GO))));
         stubs.sort_unstable_by_key(|(range, _)| range.start);
         for (range, section) in stubs {
             match section {
                 None => self.push(range.start, Rule::of(Kind::ROOT)),
+                Some(GO) => self.add_go(arch, image, range.clone()),
                 Some(b".plt") => self.add_lazy_plt(arch, image, range.clone()),
                 Some(b".init" | b".fini") => self.add_init(arch, image, range.clone()),
                 Some(_) => self.push(range.start, cfi::at_entry(arch, 0)),
             }
             self.push(range.end, Rule::of(kind));
+        }
+    }
+
+    fn add_go(&mut self, arch: &Arch, image: &Image, text: Range<u64>) {
+        self.push(text.start, Rule::of(Kind::UNKNOWN));
+        let wanted = text.start.max(self.chunk.start)..text.end.min(self.chunk.end);
+        for function in image.go_functions(wanted) {
+            if function.range.start >= text.start {
+                go::rules(arch, image, &function, &mut |offset, rule| {
+                    self.push(offset, rule)
+                });
+                self.push(function.range.end, Rule::of(Kind::UNKNOWN));
+            }
         }
     }
 

@@ -5,6 +5,7 @@
 
 mod cfi;
 mod chunk;
+mod go;
 mod loader;
 mod mappings;
 mod store;
