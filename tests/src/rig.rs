@@ -34,6 +34,14 @@ pub fn agent() -> &'static Path {
         if !cfg!(debug_assertions) {
             build.arg("--release");
         }
+        // Cargo describes the test's package in these. A build script that watches them, as ring's
+        // does, would run again, and all that depends on it would be rebuilt.
+        for (name, _) in std::env::vars_os() {
+            let text = name.to_string_lossy();
+            if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+                build.env_remove(&name);
+            }
+        }
         let messages = output(build.current_dir(workspace())).expect("the agent builds");
         let executable = messages.lines().rev().find_map(|line| {
             let message: serde_json::Value = serde_json::from_str(line).ok()?;
