@@ -6,7 +6,8 @@ use foldhash::HashMap;
 use perf_event_open_sys::bindings as abi;
 
 use super::description::Description;
-use crate::record::{Address, BranchStack, Header, Malformed, Record, Sample, split};
+use super::features::KERNEL;
+use crate::record::{Address, BranchStack, Header, Malformed, Mmap, Record, Sample, split};
 
 /// Samples wait for their user frames until they take this much memory.
 const MAX_WAITING_BYTES: usize = 16 << 20;
@@ -73,6 +74,20 @@ impl Delivery {
         match parsed {
             Record::Sample(sample) if about.defers_frames || about.reads_counters => {
                 return self.sample(sample, record, about, consume);
+            }
+            // With `perf record --buildid-mmap`, nothing else names the builds of the kernel's code.
+            Record::Mmap(Mmap {
+                pid: None,
+                path,
+                build_id: id @ [_, ..],
+                ..
+            }) => {
+                let path = if path.starts_with(KERNEL) {
+                    KERNEL
+                } else {
+                    path
+                };
+                consume(Record::BuildId { path, id });
             }
             Record::Exit(task) => {
                 self.release(task.tid, None, about, consume);

@@ -20,6 +20,9 @@ pub const DIR_FORMAT: u64 = 24;
 /// The features that are read.
 pub const USED: [u64; 3] = [BUILD_ID, ARCH, EVENT_DESC];
 
+/// The path that stands for the kernel.
+pub const KERNEL: &[u8] = b"[kernel.kallsyms]";
+
 /// What a file says about the machine that it was recorded on.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
@@ -87,7 +90,7 @@ pub fn build_id(header: Header, record: &[u8]) -> Result<Option<PathAndId<'_>>, 
         (abi::PERF_RECORD_MISC_KERNEL, path)
             if memchr::memmem::find(path, b"vmlinux").is_some() =>
         {
-            b"[kernel.kallsyms]"
+            KERNEL
         }
         (_, path) => path,
     };

@@ -1,6 +1,7 @@
 //! The benchmarks of `cargo xtask bench`, one to a file. Each prints a Markdown table.
 
 pub mod code;
+pub mod perf_data;
 mod pt_decode;
 
 use std::num::NonZeroUsize;
@@ -20,11 +21,18 @@ pub struct Benchmark {
 }
 
 /// Every benchmark.
-pub const BENCHMARKS: &[Benchmark] = &[Benchmark {
-    name: "pt-decode",
-    about: "Intel PT decoding beside libipt's block decoder, on one core",
-    run: pt_decode::run,
-}];
+pub const BENCHMARKS: &[Benchmark] = &[
+    Benchmark {
+        name: "pt-decode",
+        about: "Intel PT decoding beside libipt's block decoder, on one core",
+        run: pt_decode::run,
+    },
+    Benchmark {
+        name: "perf-data",
+        about: "`decode` to folded beside `perf script`, on real recordings of two sizes",
+        run: perf_data::run,
+    },
+];
 
 /// What all benchmarks can be told.
 #[derive(clap::Args)]

@@ -1,41 +1,29 @@
 //! `decode` on other people's recordings, and on perf's of our own workload.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use tests::host::{command, folded, require_sampling};
+use tests::folded::Folded;
+use tests::host::{Running, command, folded, require_sampling, wait_until};
 use tests::rig::{corpus, output, require_programs};
 
 use crate::with_frame_pointers;
+
+fn record(flags: &str, data: &Path) -> Command {
+    let mut perf = Command::new("perf");
+    perf.args(["record", "--no-buildid-cache", "--no-bpf-event"]);
+    perf.args(flags.split(' ')).arg("-o").arg(data);
+    perf
+}
 
 fn summary(file: &Path) -> Result<Value> {
     Ok(serde_json::from_str(&output(
         command("decode -f summary").arg(file),
     )?)?)
-}
-
-#[test]
-fn public_files_have_the_sample_counts_that_perf_gives() -> Result<()> {
-    let Some(table) = corpus("sample-counts.tsv") else {
-        return Ok(());
-    };
-    let rows = fs::read_to_string(&table)?;
-    for row in rows
-        .lines()
-        .skip(1)
-        .filter(|row| !row.contains("compressed"))
-    {
-        let (name, samples) = row.split_once('\t').context("a row has two columns")?;
-        assert_eq!(
-            summary(&table.with_file_name(name))?["samples"],
-            samples.parse::<u64>()?,
-            "{name}"
-        );
-    }
-    Ok(())
 }
 
 #[test]
@@ -98,17 +86,7 @@ fn a_recording_is_named_by_the_right_build_only() -> Result<()> {
             .arg(with_frame_pointers("layers")?)
             .arg(&program),
     )?;
-    let mut record = Command::new("perf");
-    record.args([
-        "record",
-        "--no-buildid-cache",
-        "--no-bpf-event",
-        "-g",
-        "-e",
-        "cpu-clock",
-        "-o",
-    ]);
-    output(record.arg(&data).arg(&program).arg("300"))?;
+    output(record("-g -e cpu-clock", &data).arg(&program).arg("300"))?;
 
     let profile = folded(command("decode -f folded -").stdin(File::open(&data)?))?;
     let script = output(
@@ -142,4 +120,87 @@ fn a_recording_is_named_by_the_right_build_only() -> Result<()> {
     )?;
     assert_eq!(found.with("heavy"), profile.with("heavy"));
     Ok(())
+}
+
+#[test]
+fn each_form_that_perf_records_gives_the_samples_that_perf_finds() -> Result<()> {
+    if !require_sampling() || !require_programs(&["perf"]) {
+        return Ok(());
+    }
+    let (folder, program) = (tempfile::tempdir()?, with_frame_pointers("layers")?);
+    for (index, (flags, event)) in [
+        ("-g -e cpu-clock -z", "cpu-clock"),
+        ("-g -e cpu-clock --threads", "cpu-clock"),
+        ("-g -e cpu-clock --threads -z", "cpu-clock"),
+        ("--call-graph dwarf -e cpu-clock -F 1000 -z", "cpu-clock"),
+        (
+            "-g -d -W -I --phys-data --sample-cpu -e cpu-clock,page-faults",
+            "cpu-clock",
+        ),
+        ("-g --no-inherit -e {cpu-clock,task-clock}:S", "task-clock"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let data = folder.path().join(index.to_string());
+        output(record(flags, &data).arg(&program).arg("100"))?;
+        let profile = folded(command("decode -f folded --event").arg(event).arg(&data))?;
+        let mut perf = Command::new("perf");
+        let script = output(
+            perf.args(["script", "-G", "-F", "event,ip,sym", "-i"])
+                .arg(&data),
+        )?;
+        let by_perf = |leaf| {
+            script
+                .lines()
+                .filter(|line| line.contains(event) && line.ends_with(leaf))
+                .count() as u64
+        };
+        let in_heavy = profile.count(|stack| stack.ends_with(";main;outer;middle;heavy"));
+        assert!(
+            in_heavy > 0 && in_heavy * 10 >= by_perf(" heavy") * 9,
+            "{flags}: {profile}"
+        );
+        let ours = [
+            profile.with(""),
+            profile.count(|stack| stack.ends_with(";heavy")),
+        ];
+        assert_eq!(ours, [by_perf(""), by_perf(" heavy")], "{flags}: {profile}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_killed_recorder_leaves_its_samples() -> Result<()> {
+    if !require_sampling() || !require_programs(&["perf"]) {
+        return Ok(());
+    }
+    let folder = tempfile::tempdir()?;
+    let data = folder.path().join("perf.data");
+    let recorder =
+        Running::start(record("-g -m 8 -e cpu-clock", &data).arg(with_frame_pointers("layers")?))?;
+    wait_until("perf has written samples", || {
+        Ok(data.metadata().is_ok_and(|file| file.len() > 100_000))
+    })?;
+    drop(recorder);
+    let ended = command("decode -f folded").arg(&data).output()?;
+    let errors = String::from_utf8(ended.stderr)?;
+    assert!(
+        errors.contains("stopped at byte") && errors.contains("killed"),
+        "{errors}"
+    );
+    assert!(Folded(String::from_utf8(ended.stdout)?).with(";middle;heavy") > 100);
+    Ok(())
+}
+
+#[test]
+fn decoding_stops_when_nothing_reads_the_output() -> Result<()> {
+    let mut decode = command("decode -f branches -");
+    let mut decode = Running::start(decode.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
+    // The header of a pipe and the end of a round, after which the input stays open.
+    let input = decode.0.stdin.as_mut().context("it has no input")?;
+    input.write_all(b"PERFILE2\x10\0\0\0\0\0\0\0\x44\0\0\0\0\0\x08\0")?;
+    drop(decode.0.stdout.take());
+    wait_until("it ends", || Ok(decode.0.try_wait()?.is_some()))?;
+    decode.finish().map(drop)
 }
