@@ -8,47 +8,8 @@ use anyhow::{Context, Result, anyhow};
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
 
 use super::format::Format;
+use crate::record::GENERIC_EVENTS;
 use crate::sys::PerfEvent;
-
-/// perf's generic events, with their types and numbers (`enum perf_hw_id` and `enum perf_sw_ids`).
-const GENERIC: [(&[&str], u32, u64); 20] = [
-    (&["cpu-clock"], abi::PERF_TYPE_SOFTWARE, 0),
-    (&["task-clock"], abi::PERF_TYPE_SOFTWARE, 1),
-    (&["page-faults", "faults"], abi::PERF_TYPE_SOFTWARE, 2),
-    (&["context-switches", "cs"], abi::PERF_TYPE_SOFTWARE, 3),
-    (
-        &["cpu-migrations", "migrations"],
-        abi::PERF_TYPE_SOFTWARE,
-        4,
-    ),
-    (&["minor-faults"], abi::PERF_TYPE_SOFTWARE, 5),
-    (&["major-faults"], abi::PERF_TYPE_SOFTWARE, 6),
-    (&["alignment-faults"], abi::PERF_TYPE_SOFTWARE, 7),
-    (&["emulation-faults"], abi::PERF_TYPE_SOFTWARE, 8),
-    (&["cgroup-switches"], abi::PERF_TYPE_SOFTWARE, 11),
-    (&["cycles", "cpu-cycles"], abi::PERF_TYPE_HARDWARE, 0),
-    (&["instructions"], abi::PERF_TYPE_HARDWARE, 1),
-    (&["cache-references"], abi::PERF_TYPE_HARDWARE, 2),
-    (&["cache-misses"], abi::PERF_TYPE_HARDWARE, 3),
-    (
-        &["branches", "branch-instructions"],
-        abi::PERF_TYPE_HARDWARE,
-        4,
-    ),
-    (&["branch-misses"], abi::PERF_TYPE_HARDWARE, 5),
-    (&["bus-cycles"], abi::PERF_TYPE_HARDWARE, 6),
-    (
-        &["stalled-cycles-frontend", "idle-cycles-frontend"],
-        abi::PERF_TYPE_HARDWARE,
-        7,
-    ),
-    (
-        &["stalled-cycles-backend", "idle-cycles-backend"],
-        abi::PERF_TYPE_HARDWARE,
-        8,
-    ),
-    (&["ref-cycles"], abi::PERF_TYPE_HARDWARE, 9),
-];
 
 /// An event as `--event` names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,7 +35,7 @@ impl FromStr for SampledEvent {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let name = text.trim().to_ascii_lowercase().replace('_', "-");
-        if let Some(&(names, kind, config)) = GENERIC
+        if let Some(&(names, kind, config)) = GENERIC_EVENTS
             .iter()
             .find(|(names, ..)| names.contains(&name.as_str()))
         {
@@ -97,7 +58,7 @@ impl FromStr for SampledEvent {
         .ok_or_else(|| {
             format!(
                 "expected a raw code such as r01c2, or one of {}",
-                GENERIC.map(|(names, ..)| names[0]).join(", ")
+                GENERIC_EVENTS.map(|(names, ..)| names[0]).join(", ")
             )
         })
     }
