@@ -81,7 +81,7 @@ impl Threads {
             || process.code_changed > time
             || sample.task.tid == 0
         {
-            thread.history = History::default();
+            thread.history.forget();
         }
         thread.history.may_be_wiped = !is_certain;
         &mut thread.history
