@@ -149,3 +149,65 @@ impl Join {
         self.held[0].clear();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use profiler_ebpf::annotation::Annotation;
+
+    use super::super::SampledEvent;
+    use super::super::format::Format;
+    use super::*;
+
+    /// A record of the event `id`, for a sample whose thread and CPU have the same number.
+    fn record(id: u64, cpu: u64, time: u64, rest: &[u64]) -> Vec<u8> {
+        let header = u64::from(abi::PERF_RECORD_SAMPLE) | (5 + rest.len() as u64) << 51;
+        bytemuck::cast_slice(&[&[header, id, cpu << 32, time, cpu], rest].concat()).to_vec()
+    }
+
+    /// Records are lost, and rounds end between an annotation and its branch stack.
+    #[test]
+    fn a_sample_gets_its_own_branch_stack_or_none() {
+        let format = Format::samples(&SampledEvent::cycles(), false, Some(Lbr::CallStack));
+        let mut events = Events::default();
+        for (id, event) in [(1, format.event()), (2, format.branch_event().unwrap())] {
+            let index = events.add(event);
+            events.bind(id, index);
+        }
+        let mut annotation = vec![0; size_of::<Annotation>() / 8 + 1];
+        annotation[0] = size_of::<Annotation>() as u64 + 4;
+
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut join, mut rings) = (Join::default(), [Vec::new(), Vec::new()]);
+        let (mut held, mut joined, mut lost) = (Vec::<Vec<u8>>::new(), 0, Vec::new());
+        for time in (10..5000).step_by(10) {
+            let cpu = random.usize(..2);
+            rings[cpu].push(record(1, cpu as u64, time, &annotation));
+            if random.u8(..8) == 0 {
+                lost.push(time);
+            } else {
+                rings[cpu].push(record(2, cpu as u64, time + 1, &[1, 7, time, 0, 0]));
+            }
+            let mut round: Vec<_> = rings[1 - cpu].drain(..).collect();
+            let written =
+                rings[cpu].len() - usize::from(random.bool() && lost.last() != Some(&time));
+            round.extend(rings[cpu].drain(..written));
+            let annotations = join.pair(round.iter().map(|record| &record[..]), &events, false);
+            let annotations = annotations.into_iter().map(<[u8]>::to_vec).collect();
+            for record in std::mem::replace(&mut held, annotations) {
+                let Ok(Some(Record::Sample(mut sample))) = events.parse(&record) else {
+                    panic!("an annotation is not a sample");
+                };
+                let is_joined = join.attach(&mut sample);
+                assert_eq!(is_joined, !lost.contains(&sample.time));
+                let (time, stack) = (sample.time, sample.branch_stack);
+                let last_loss = lost.iter().copied().rfind(|&lost| lost <= time);
+                assert!(stack.unbroken_since >= last_loss);
+                let sources = stack.entries.iter().map(|entry| entry[0]);
+                assert!(sources.eq(is_joined.then_some(time.to_le_bytes())));
+                joined += usize::from(is_joined);
+            }
+            join.end_batch();
+        }
+        assert!(joined > 400 && !lost.is_empty());
+    }
+}

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::image::Module;
-use crate::profile::{Frame, Function, Owner, Stack, Traced, Weight};
+use crate::profile::{Edge, Frame, Function, Owner, Stack, Taken, Traced, Weight};
 
 /// Each entry is a workload, a stack from its leaf up, and whole seconds.
 fn profile(samples: &[(String, Vec<String>, u64)]) -> Profile {
@@ -113,6 +113,52 @@ fn under_churn_series_are_bounded_never_fall_and_add_up() {
                 );
             }
         }
+    }
+}
+
+#[test]
+fn branch_records_stay_within_the_least_limit_and_add_up() {
+    let stacks = (0..300).map(|at| (format!("w{}", at % 30), vec![format!("f{at}")], 1));
+    let mut profile = profile(&Vec::from_iter(stacks));
+    for from in 0..300 {
+        let (measure, owner, to) = (0, from % 30, from / 2);
+        let edge = Edge {
+            measure,
+            owner,
+            from,
+            to,
+        };
+        let taken = Taken {
+            count: 5,
+            predicted: 3,
+            mispredicted: 1,
+        };
+        profile.branches.insert(edge, taken);
+    }
+    let limit = Health::SERIES + MIN_RANKED_SERIES;
+    let [any, calls] = [Lbr::Any, Lbr::CallStack].map(|mode| {
+        let sampling = Sampling {
+            lbr: Some(mode),
+            ..Sampling::default()
+        };
+        let mut metrics = Metrics::new(limit, &[], &sampling, false).unwrap();
+        metrics.update(&profile, &Status::default(), Instant::now());
+        scrape(&mut metrics)
+    });
+    assert!(any.len() <= limit && calls.len() <= limit);
+    for (name, each) in [
+        ("branches", 5),
+        ("predicted", 3),
+        ("mispredicted", 1),
+        ("edges", 5),
+    ] {
+        let family = format!("profiler_lbr_{name}_total");
+        let series = any.iter().filter(|(name, _)| name.starts_with(&family));
+        assert!(series.clone().count() > 1, "{name}");
+        assert_eq!(
+            series.map(|(_, value)| value).sum::<f64>(),
+            f64::from(300 * each)
+        );
     }
 }
 

@@ -174,14 +174,14 @@ fn branches(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     let place = |frame: u32| {
         let frame = profile.frames[frame as usize];
         let (name, module) = profile.function(frame.function);
-        match frame.offset {
-            // A function without a name is already called by its place.
-            _ if name.starts_with(module.file_name()) && name.contains("+0x")
-                || name == &module.path =>
-            {
-                format!("{}+{:#x}", module.file_name(), frame.offset)
+        let (file, offset) = (module.file_name(), frame.offset);
+        // A function without a symbol is called after its file.
+        match name.strip_prefix(file) {
+            Some("") if offset == 0 => file.to_owned(),
+            Some(rest) if rest.is_empty() || rest.starts_with("+0x") => {
+                format!("{file}+{offset:#x}")
             }
-            offset => format!("{name} ({}+{offset:#x})", module.file_name()),
+            _ => format!("{name} ({file}+{offset:#x})"),
         }
     };
     let mut edges = Vec::from_iter(edges);

@@ -1,9 +1,10 @@
-//! Simulates the call-stack mode of a 32-entry LBR, and writes what `perf record --call-graph lbr`
-//! would have.
+//! Simulates a 32-entry LBR, and writes what `perf record --call-graph lbr` or `-b` would have.
 //!
-//! A call goes into the next slot of a ring, and a return clears the newest slot (Intel SDM,
-//! volume 3, "LBR Stack Enhancement"). Linux reads from the newest slot down to the first clear one
-//! (`intel_pmu_lbr_read_64`).
+//! In call-stack mode a call goes into the next slot of a ring, and a return clears the newest slot
+//! (Intel SDM, volume 3, "LBR Stack Enhancement"). Linux reads from the newest slot down to the first
+//! clear one (`intel_pmu_lbr_read_64`).
+
+use std::collections::{HashMap, VecDeque};
 
 use anyhow::{Result, ensure};
 
@@ -18,6 +19,8 @@ const PID: u32 = 4000;
 const SAMPLE_TYPE: u64 = 1 << 5 | 1 << 11;
 /// USER, CALL_STACK, NO_FLAGS, NO_CYCLES and HW_INDEX.
 const BRANCH_SAMPLE_TYPE: u64 = 1 | 1 << 11 | 1 << 14 | 1 << 15 | 1 << 17;
+/// USER and ANY.
+const ANY_BRANCH: u64 = 1 | 1 << 3;
 const CONTEXT_USER: u64 = -512i64 as u64;
 const FEATURE_CPU_PMU_CAPS: u64 = 28;
 
@@ -78,11 +81,6 @@ pub fn record(log: &Log, options: Options) -> Result<Recording> {
         .map_or(Scope::Thread(PID), |_| Scope::Cpus);
     let mut writer = Writer::of_branch_stacks(scope, SAMPLE_TYPE, BRANCH_SAMPLE_TYPE);
     writer.features.push((FEATURE_CPU_PMU_CAPS, capabilities()));
-    let at = |tsc| Origin {
-        pid: PID,
-        cpu: 0,
-        tsc,
-    };
     writer.exec(at(0), log);
 
     let mut random = fastrand::Rng::with_seed(options.seed);
@@ -128,6 +126,35 @@ pub fn record(log: &Log, options: Options) -> Result<Recording> {
     }
     let file = writer.finish();
     Ok(Recording { file, stacks })
+}
+
+/// Samples the last taken branches of `log` after every `period` blocks. A branch is predicted to
+/// go where it last went.
+pub fn record_branches(log: &Log, period: usize) -> Vec<u8> {
+    let mut writer = Writer::of_branch_stacks(Scope::Thread(PID), SAMPLE_TYPE, ANY_BRANCH);
+    writer.exec(at(0), log);
+    let (mut entries, mut last_targets) = (VecDeque::new(), HashMap::new());
+    for (number, (block, next)) in log.steps().enumerate() {
+        let is_predicted = last_targets.insert(block.last(), next) == Some(next);
+        if block.taken(next) {
+            entries.push_front([block.last(), next, 1 << u64::from(is_predicted)]);
+            entries.truncate(DEPTH);
+        }
+        if (number + 1) % period == 0 {
+            let mut fields = vec![2, CONTEXT_USER, next, entries.len() as u64];
+            fields.extend(entries.iter().flatten());
+            writer.branch_sample(at(number as u64 * 1000), next, &fields);
+        }
+    }
+    writer.finish()
+}
+
+fn at(tsc: u64) -> Origin {
+    Origin {
+        pid: PID,
+        cpu: 0,
+        tsc,
+    }
 }
 
 /// perf stitches only if the file gives the depth.
