@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::{Elf, Root, hex};
+use super::{Elf, Root, hex, same_build};
 use crate::record::Cursor;
 
 const DEBUG_ROOT: &str = "/usr/lib/debug";
@@ -29,7 +29,8 @@ impl DebugFile {
     /// `file`, if it has this build ID.
     pub fn of_build(file: File, build_id: &[u8]) -> Option<Self> {
         let elf = Elf::parse(&file)?;
-        (*elf.build_id == *build_id).then_some(Self { file, elf })
+        (*elf.build_id == *build_id || same_build(&elf.build_id, build_id))
+            .then_some(Self { file, elf })
     }
 
     /// The file at `path` under `root` or under the agent's own, if it has this build ID.

@@ -4,10 +4,13 @@
 //! agent, and their pages do not count as its memory.
 
 mod debug;
+pub mod debuginfod;
 mod demangle;
+mod dwarf;
 mod elf;
 mod frames;
 mod go;
+mod kallsyms;
 mod kernel;
 mod locate;
 mod names;
@@ -25,6 +28,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub use demangle::demangle;
+pub use dwarf::SourceLine;
 pub use elf::Elf;
 pub use frames::{Bytes, Description, Frames, Section};
 pub use go::{GoFunction, GoTable};
@@ -108,6 +112,27 @@ impl Image {
         }
     }
 
+    /// Finds the file of `module` by its build ID: at its path, or else through debuginfod. The image
+    /// is in no registry, so its ID means nothing.
+    pub fn reopen(module: &Module) -> Option<Self> {
+        let digits = module.build_id.as_bytes().as_chunks::<2>().0.iter();
+        let bytes = digits.map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok());
+        let (build_id, root) = (bytes.collect::<Option<Vec<_>>>()?, Root::default());
+        let at_path = root
+            .open(Path::new(&*module.path))
+            .filter(|_| !build_id.is_empty());
+        let DebugFile { file, elf } = at_path
+            .and_then(|file| DebugFile::of_build(file, &build_id))
+            .or_else(|| debuginfod::fetch(&build_id, debuginfod::EXECUTABLE))?;
+        Some(Self::new(
+            u32::MAX,
+            module.clone(),
+            Some(file),
+            Some(elf),
+            root,
+        ))
+    }
+
     /// The root that its path is under.
     pub fn root(&self) -> &Root {
         &self.root
@@ -171,6 +196,22 @@ impl Image {
             .flatten()
     }
 
+    /// Waits for its debug file from debuginfod, and uses it if it comes.
+    pub fn download_debug_file(&self) {
+        let build_id = self.elf.as_ref().map_or(&[][..], |elf| &elf.build_id);
+        if let Some(debug) = debuginfod::fetch(build_id, debuginfod::DEBUG_FILE) {
+            self.debug.replace(Some(Some(Rc::new(debug))));
+            self.names.take();
+        }
+    }
+
+    /// Whether it or its debug file has a full symbol table.
+    pub fn has_all_symbols(&self) -> bool {
+        let has_table = |elf: &Elf| elf.full_symbol_table().is_some();
+        self.elf.as_ref().is_some_and(has_table)
+            || self.debug_file().is_some_and(|debug| has_table(&debug.elf))
+    }
+
     /// Its separate debug file.
     fn debug_file(&self) -> Option<Rc<DebugFile>> {
         let (file, elf) = (self.file.as_ref()?, self.elf.as_ref()?);
@@ -178,6 +219,7 @@ impl Image {
             let path = Path::new(&*self.module.path);
             DebugFile::by_build_id(&self.root, &elf.build_id)
                 .or_else(|| DebugFile::by_link(&self.root, path, file, elf))
+                .or_else(|| debuginfod::cached(&elf.build_id, debuginfod::DEBUG_FILE))
                 .map(Rc::new)
         };
         self.debug.borrow_mut().get_or_insert_with(find).clone()

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::debug::DebugFile;
 use super::plt::{self, Target};
 use super::symbols::Symbols;
-use super::{Elf, Function, Image, demangle};
+use super::{Elf, Function, Image, debuginfod, demangle};
 use crate::text::printable;
 
 /// An image's cache of names starts again at this size.
@@ -21,6 +21,8 @@ const MAX_NAMES: usize = 1 << 16;
 pub struct Names {
     symbols: OnceCell<Symbols>,
     by_start: HashMap<u64, Arc<str>>,
+    /// While a debug file is awaited, how many downloads had arrived when it was last looked for.
+    arrivals: Option<u64>,
 }
 
 impl Image {
@@ -37,7 +39,12 @@ impl Image {
                 start: None,
             };
         };
-        let Names { symbols, by_start } = &mut *self.names.borrow_mut();
+        self.take_arrival(elf);
+        let Names {
+            symbols,
+            by_start,
+            arrivals,
+        } = &mut *self.names.borrow_mut();
         let mut named = |start, name: &dyn Fn() -> Option<Arc<str>>| {
             if by_start.len() >= MAX_NAMES {
                 by_start.clear();
@@ -56,7 +63,16 @@ impl Image {
             return named(function.range.start, &|| Some(printable(&function.name)));
         }
 
-        let symbols = symbols.get_or_init(|| self.read_symbols(file, elf));
+        let symbols = symbols.get_or_init(|| {
+            if debuginfod::is_enabled()
+                && self.module.path.starts_with('/')
+                && !self.has_all_symbols()
+            {
+                *arrivals = Some(debuginfod::arrivals());
+                debuginfod::request(&elf.build_id);
+            }
+            self.read_symbols(file, elf)
+        });
         let symbol = |start| symbols.name(file, start).map(|name| demangle(&name));
         if let Some(start) = symbols.sized(offset) {
             return named(start, &|| symbol(start));
@@ -76,6 +92,20 @@ impl Image {
                 name: self.module.unnamed(offset),
                 start: None,
             },
+        }
+    }
+
+    /// Starts again with the debug file, if that has been downloaded in the background.
+    fn take_arrival(&self, elf: &Elf) {
+        let (mut names, now) = (self.names.borrow_mut(), debuginfod::arrivals());
+        if names.arrivals.is_some_and(|seen| seen != now) {
+            names.arrivals = Some(now);
+            if let Some(debug) = debuginfod::cached(&elf.build_id, debuginfod::DEBUG_FILE)
+                && debug.elf.full_symbol_table().is_some()
+            {
+                self.debug.replace(Some(Some(Rc::new(debug))));
+                *names = Names::default();
+            }
         }
     }
 

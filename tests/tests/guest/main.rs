@@ -1,6 +1,7 @@
 //! The agent in guests, where it has a trace PMU and may profile the whole machine.
 
 mod lbr;
+mod modules;
 mod perf;
 mod perf_output;
 mod scope;

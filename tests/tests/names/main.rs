@@ -1,7 +1,10 @@
 //! Names for the code of real files.
 
 mod debug_files;
+mod debuginfod;
 mod go;
+mod inline;
+mod pprof;
 mod symbols;
 
 use std::path::Path;

@@ -1,8 +1,6 @@
 //! `pprof`: gzipped `perftools.profiles.Profile`.
-//!
-//! A location's address is its offset in its file, under a mapping that starts at 0. So profiles of
-//! different processes merge, and no address-space layout is given away.
 
+mod code;
 mod schema;
 
 use std::io::{self, Write};
@@ -13,8 +11,9 @@ use flate2::write::GzEncoder;
 use indexmap::IndexSet;
 use prost::Message;
 
-use super::{About, TRUNCATED};
+use super::About;
 use crate::profile::{Owner, Profile};
+use code::Code;
 
 #[cfg(test)]
 pub use schema::Profile as Encoded;
@@ -22,7 +21,6 @@ pub use schema::Profile as Encoded;
 pub fn write(profile: &Profile, about: &About, out: &mut impl Write) -> io::Result<()> {
     let mut strings = Strings(IndexSet::from([""]));
     let mut message = schema::Profile::default();
-    add_code(profile, &mut strings, &mut message);
     add_samples(profile, &mut strings, &mut message);
     if let Some((start, duration)) = about.time {
         message.time_nanos = start
@@ -81,57 +79,6 @@ fn id(index: usize) -> u64 {
     index as u64 + 1
 }
 
-fn add_code<'a>(profile: &'a Profile, strings: &mut Strings<'a>, message: &mut schema::Profile) {
-    for (index, module) in profile.modules.iter().enumerate() {
-        let (filename, build_id) = (strings.index(&module.path), strings.index(&module.build_id));
-        message.mapping.push(schema::Mapping {
-            id: id(index),
-            memory_limit: 1,
-            filename,
-            build_id,
-            has_functions: true,
-        });
-    }
-    for (index, function) in profile.functions.iter().enumerate() {
-        message.function.push(schema::Function {
-            id: id(index),
-            name: strings.index(&function.name),
-        });
-    }
-    for frame in &profile.frames {
-        let module = profile.functions[frame.function as usize].module as usize;
-        let limit = &mut message.mapping[module].memory_limit;
-        *limit = frame.offset.saturating_add(1).max(*limit);
-        add_location(
-            message,
-            id(module),
-            frame.offset,
-            id(frame.function as usize),
-        );
-    }
-    // pprof takes the first mapping for the main program.
-    message.mapping.sort_by_key(|mapping| {
-        let module = &profile.modules[mapping.id as usize - 1];
-        !module.path.starts_with('/') || module.file_name().contains(".so")
-    });
-}
-
-fn add_location(
-    message: &mut schema::Profile,
-    mapping_id: u64,
-    address: u64,
-    function_id: u64,
-) -> u64 {
-    let id = id(message.location.len());
-    message.location.push(schema::Location {
-        id,
-        mapping_id,
-        address,
-        line: vec![schema::Line { function_id }],
-    });
-    id
-}
-
 fn add_samples<'a>(profile: &'a Profile, strings: &mut Strings<'a>, message: &mut schema::Profile) {
     let measure = match profile.measure() {
         Some(measure) if !measure.counts_time => (&*measure.name, "count"),
@@ -158,12 +105,7 @@ fn add_samples<'a>(profile: &'a Profile, strings: &mut Strings<'a>, message: &mu
         message.period = (all.period / all.samples) as i64;
     }
 
-    let function_id = id(message.function.len());
-    message.function.push(schema::Function {
-        id: function_id,
-        name: strings.index(TRUNCATED),
-    });
-    let truncated = add_location(message, 0, 0, function_id);
+    let mut code = Code::new(profile);
     let mut sample = |location_id, values: [u64; 4], owner: u32| schema::Sample {
         location_id,
         value: values[..types.len()]
@@ -173,24 +115,18 @@ fn add_samples<'a>(profile: &'a Profile, strings: &mut Strings<'a>, message: &mu
         label: strings.labels(&profile.owners[owner as usize]),
     };
     for (stack, weight) in &profile.stacks {
-        let locations = stack
-            .frames
-            .iter()
-            .map(|&frame| id(frame as usize))
-            .chain(stack.truncated.then_some(truncated));
         message.sample.push(sample(
-            locations.collect(),
+            code.stack(&stack.frames, stack.truncated),
             [weight.samples, weight.period, 0, 0],
             stack.owner,
         ));
     }
     for (&(owner, function), traced) in &profile.traced {
-        let module = profile.functions[function as usize].module;
-        let location = add_location(message, id(module as usize), 0, id(function as usize));
         message.sample.push(sample(
-            vec![location],
+            vec![code.function(function)],
             [0, 0, traced.instructions, traced.calls],
             owner,
         ));
     }
+    code.write(strings, message);
 }

@@ -60,14 +60,24 @@ pub struct Label {
 pub struct Mapping {
     #[prost(uint64, tag = 1)]
     pub id: u64,
+    #[prost(uint64, tag = 2)]
+    pub memory_start: u64,
     #[prost(uint64, tag = 3)]
     pub memory_limit: u64,
+    #[prost(uint64, tag = 4)]
+    pub file_offset: u64,
     #[prost(int64, tag = 5)]
     pub filename: i64,
     #[prost(int64, tag = 6)]
     pub build_id: i64,
     #[prost(bool, tag = 7)]
     pub has_functions: bool,
+    #[prost(bool, tag = 8)]
+    pub has_filenames: bool,
+    #[prost(bool, tag = 9)]
+    pub has_line_numbers: bool,
+    #[prost(bool, tag = 10)]
+    pub has_inline_frames: bool,
 }
 
 #[derive(Clone, Message)]
@@ -86,6 +96,8 @@ pub struct Location {
 pub struct Line {
     #[prost(uint64, tag = 1)]
     pub function_id: u64,
+    #[prost(int64, tag = 2)]
+    pub line: i64,
 }
 
 #[derive(Clone, Message)]
@@ -94,4 +106,6 @@ pub struct Function {
     pub id: u64,
     #[prost(int64, tag = 2)]
     pub name: i64,
+    #[prost(int64, tag = 4)]
+    pub filename: i64,
 }

@@ -1,0 +1,132 @@
+//! The mappings, locations and functions that samples refer to.
+//!
+//! A location's address is its offset in its file, under a mapping whose start equals its offset. So
+//! profiles of different processes merge, no address-space layout is given away, and pprof can name
+//! the code once it has the file.
+
+use indexmap::IndexSet;
+
+use super::{Strings, id, schema};
+use crate::output::TRUNCATED;
+use crate::profile::{Frame, Profile};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Location<'a> {
+    /// An instruction: its inlined frames, then the frame of the function that was called.
+    Frames(&'a [u32]),
+    /// A function as a whole.
+    Function(u32),
+    Truncated,
+}
+
+/// The locations that have been given IDs.
+pub struct Code<'a> {
+    profile: &'a Profile,
+    locations: IndexSet<Location<'a>>,
+}
+
+impl<'a> Code<'a> {
+    pub fn new(profile: &'a Profile) -> Self {
+        Self {
+            profile,
+            locations: IndexSet::new(),
+        }
+    }
+
+    /// The locations of a stack.
+    pub fn stack(&mut self, frames: &'a [u32], is_truncated: bool) -> Vec<u64> {
+        let all = &self.profile.frames;
+        frames
+            .split_inclusive(|&frame| !all[frame as usize].is_inlined)
+            .map(Location::Frames)
+            .chain(is_truncated.then_some(Location::Truncated))
+            .map(|location| id(self.locations.insert_full(location).0))
+            .collect()
+    }
+
+    /// The location that stands for a whole function.
+    pub fn function(&mut self, function: u32) -> u64 {
+        id(self.locations.insert_full(Location::Function(function)).0)
+    }
+
+    pub fn write(self, strings: &mut Strings<'a>, message: &mut schema::Profile) {
+        let profile = self.profile;
+        let (mut functions, mut mappings) = (IndexSet::new(), IndexSet::new());
+        for (index, &location) in self.locations.iter().enumerate() {
+            let frames = match location {
+                Location::Frames(frames) => frames
+                    .iter()
+                    .map(|&at| profile.frames[at as usize])
+                    .collect(),
+                Location::Function(function) => vec![Frame {
+                    function,
+                    ..Frame::default()
+                }],
+                Location::Truncated => Vec::new(),
+            };
+            let mut line = |function, line: u32| schema::Line {
+                function_id: id(functions.insert_full(function).0),
+                line: line.into(),
+            };
+            let mut written = schema::Location {
+                id: id(index),
+                line: frames
+                    .iter()
+                    .map(|frame| line(Some(frame.function), frame.line))
+                    .collect(),
+                ..Default::default()
+            };
+            if let Some(frame) = frames.last() {
+                // Locations without addresses have a mapping of their own, so that none is named again.
+                let has_address = matches!(location, Location::Frames(_));
+                let (name, module) = profile.function(frame.function);
+                let (mapping, is_new) = mappings.insert_full((module, has_address));
+                if is_new {
+                    message.mapping.push(schema::Mapping {
+                        id: id(mapping),
+                        memory_start: frame.offset,
+                        filename: strings.index(&module.path),
+                        build_id: strings.index(&module.build_id),
+                        has_functions: true,
+                        ..Default::default()
+                    });
+                }
+                (written.mapping_id, written.address) = (id(mapping), frame.offset);
+                let is_named = !has_address || module.unnamed_offset(name).is_none();
+                cover(&mut message.mapping[mapping], frame, is_named);
+            } else {
+                written.line.push(line(None, 0));
+            }
+            message.location.push(written);
+        }
+        for (index, function) in functions.into_iter().enumerate() {
+            let function = function.map(|function| &profile.functions[function as usize]);
+            let source = function.and_then(|function| function.source.as_deref());
+            message.function.push(schema::Function {
+                id: id(index),
+                name: strings.index(function.map_or(TRUNCATED, |function| &function.name)),
+                filename: strings.index(source.unwrap_or_default()),
+            });
+        }
+        // pprof takes the first mapping for the main program.
+        message.mapping.sort_by_key(|mapping| {
+            let (module, has_address) = mappings[mapping.id as usize - 1];
+            let is_program = module.path.starts_with('/') && !module.file_name().contains(".so");
+            (!is_program, !has_address)
+        });
+    }
+}
+
+/// Extends a mapping to `frame`. It starts at its lowest sample, because pprof finds the ELF segment
+/// by that offset, and takes a start of 0 for a kernel.
+fn cover(mapping: &mut schema::Mapping, frame: &Frame, is_named: bool) {
+    mapping.memory_start = mapping.memory_start.min(frame.offset);
+    mapping.file_offset = mapping.memory_start;
+    mapping.memory_limit = mapping.memory_limit.max(frame.offset.saturating_add(1));
+    // pprof only looks for the files of mappings that have none of these.
+    mapping.has_functions &= is_named;
+    let has_lines = mapping.has_functions && (mapping.has_line_numbers || frame.line != 0);
+    mapping.has_filenames = has_lines;
+    mapping.has_line_numbers = has_lines;
+    mapping.has_inline_frames = has_lines;
+}
