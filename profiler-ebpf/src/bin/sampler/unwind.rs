@@ -4,7 +4,9 @@ use core::ffi::c_void;
 use core::ptr;
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::{BPF_F_USER_STACK, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::bindings::{
+    BPF_F_USER_STACK, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE,
+};
 use aya_ebpf::helpers::{
     bpf_get_current_pid_tgid, bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_get_stack,
     bpf_loop, bpf_probe_read_user, bpf_task_pt_regs, generated,
@@ -203,6 +205,9 @@ fn hand_over(cpu: Cpu, scratch: &mut Scratch) {
     }
 }
 
+/// What a stack may send while the ring is more than half full.
+const RATIONED_PAGES: u32 = 3;
+
 /// Sends one page. Where the stack ends is not known, and an untouched page may lie within it.
 extern "C" fn page(index: u64, first_page: &u64) -> i64 {
     let address = first_page.wrapping_add(u64::from(index as u32) * STACK_PAGE_BYTES as u64);
@@ -213,6 +218,13 @@ extern "C" fn page(index: u64, first_page: &u64) -> i64 {
     let Scratch {
         annotation, wakeup, ..
     } = unsafe { &mut *scratch };
+    // A stack in a heap, as Go's are, has readable pages after it, so a few would fill the ring.
+    let is_rationed = index as u32 >= RATIONED_PAGES
+        && STACKS.query(BPF_RB_AVAIL_DATA.into()) > STACKS.query(BPF_RB_RING_SIZE.into()) / 2;
+    if is_rationed {
+        annotation.end = End::NoRoom as u32;
+        return STOP;
+    }
     let Some(mut entry) = STACKS.reserve::<StackPage>(0) else {
         annotation.end = End::NoRoom as u32;
         return STOP;
