@@ -67,6 +67,8 @@ impl Run {
         };
         let scope = self.scope.scope(false);
         let sampling = self.sampling.sampling(Some(windows));
+        crate::image::Kernel::prepare();
+        crate::image::debuginfod::start_background().context("starting debuginfod's thread")?;
         let capture = Capture::open(&scope, &sampling)?;
         if let Some(reason) = capture.fallback_reason() {
             log::info!("unwinding every stack in the agent, which costs more: {reason:#}");

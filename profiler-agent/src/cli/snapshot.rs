@@ -61,6 +61,7 @@ impl Snapshot {
                 .map_err(|error| error.context("--format branches needs hardware trace"))?;
             sampling.trace = TraceMode::On;
         }
+        crate::image::Kernel::prepare();
         let mut capture = Capture::open(&scope, &sampling)?;
         let (start, started) = (SystemTime::now(), Instant::now());
         let mut child = launch(&self.command, &mut capture, &report)?;

@@ -23,6 +23,7 @@ struct Segment {
     address: u64,
     offset: u64,
     size: u64,
+    is_code: bool,
 }
 
 /// A symbol table and its strings.
@@ -93,6 +94,12 @@ impl Elf {
     /// The section called `name`.
     pub fn section(&self, name: &[u8]) -> Option<&Section> {
         self.sections.iter().find(|section| *section.name == *name)
+    }
+
+    /// The file offset of the page in which its first executable segment starts.
+    pub(super) fn code_offset(&self) -> u64 {
+        let code = self.segments.iter().find(|segment| segment.is_code);
+        code.map_or(0, |segment| segment.offset & !0xfff)
     }
 
     /// The size of a pointer.
@@ -212,6 +219,7 @@ impl Elf {
                     address,
                     offset,
                     size,
+                    is_code: segment.p_flags(LE) & elf::PF_X != 0,
                 }),
                 elf::PT_GNU_EH_FRAME => {
                     parsed.eh_frame_hdr = Some((address, range((offset, size))))

@@ -91,6 +91,7 @@ impl Kernel {
                 path: UNNAMED.into(),
                 build_id: hex(build_id),
                 is_kernel: true,
+                code_offset: 0,
             },
             root: (recording.is_none() || same_build(&running, build_id)).then(|| root.into()),
             recording,

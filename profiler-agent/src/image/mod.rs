@@ -49,6 +49,8 @@ pub struct Module {
     pub build_id: Arc<str>,
     /// Whether this is the kernel.
     pub is_kernel: bool,
+    /// The file offset from which its code is mapped, or 0 if that is not known.
+    pub code_offset: u64,
 }
 
 impl Module {

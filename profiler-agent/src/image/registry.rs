@@ -83,6 +83,7 @@ impl Images {
             }),
             build_id: hex(elf.as_ref().map_or(expected, |elf| &elf.build_id)),
             is_kernel: false,
+            code_offset: elf.as_ref().map_or(0, Elf::code_offset),
         };
         if let Some(problem) = problem.filter(|_| !is_live && key.is_file()) {
             self.unusable.insert(module.path.clone(), problem);

@@ -11,6 +11,7 @@ fn profile(samples: &[(String, Vec<String>, u64)]) -> Profile {
         path: "/a".into(),
         build_id: "".into(),
         is_kernel: false,
+        code_offset: 0,
     });
     for (workload, functions, seconds) in samples {
         let owner = Owner {

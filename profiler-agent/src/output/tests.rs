@@ -24,11 +24,13 @@ fn profile(comm: &[u8], stacks: &[(&[&[u8]], bool, u64)]) -> Profile {
         path: "/bin/app".into(),
         build_id: "abcd".into(),
         is_kernel: false,
+        code_offset: 0,
     });
     profile.modules.insert(Module {
         path: "[kernel]".into(),
         build_id: "".into(),
         is_kernel: true,
+        code_offset: 0,
     });
     for &(names, truncated, samples) in stacks {
         let frames = names.iter().rev().map(|name| {

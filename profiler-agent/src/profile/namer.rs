@@ -159,10 +159,15 @@ impl Namer {
     }
 
     pub fn kernel_frame(&mut self, address: u64) -> u32 {
-        *self.frames.entry((KERNEL, address)).or_insert_with(|| {
-            let (name, offset) = self.kernel.function(address);
-            add_frame(&mut self.profile, name, &self.kernel.module, offset)
-        })
+        if let Some(&frame) = self.frames.get(&(KERNEL, address)) {
+            return frame;
+        }
+        let (name, offset) = self.kernel.function(address);
+        let frame = add_frame(&mut self.profile, name, &self.kernel.module, offset);
+        if self.kernel.is_settled(address) {
+            self.frames.insert((KERNEL, address), frame);
+        }
+        frame
     }
 
     fn unknown_frame(&mut self) -> u32 {
@@ -170,6 +175,7 @@ impl Namer {
             path: UNKNOWN.into(),
             build_id: "".into(),
             is_kernel: false,
+            code_offset: 0,
         };
         add_frame(&mut self.profile, UNKNOWN.into(), &module, 0)
     }

@@ -28,6 +28,28 @@ fn traces(folder: &Path, arguments: &[&str]) -> Result<String> {
 }
 
 #[test]
+fn a_stripped_program_is_named_later() -> Result<()> {
+    if !require_sampling() || !require_programs(&["go"]) {
+        return Ok(());
+    }
+    // Go's pprof misses `main` if gcc moves it to a section of its own.
+    for flags in ["-pie", "-no-pie", "-no-pie -Wl,-z,noseparate-code"] {
+        let folder = shell(&format!(
+            "gcc -O2 -g -fno-reorder-functions {flags} $WORKLOADS/named.c -o full; strip full -o named"
+        ))?;
+        record(folder.path(), "")?;
+        let unnamed = traces(folder.path(), &["-symbolize=none"])?;
+        assert!(
+            unnamed.contains("named+0x") && !unnamed.contains("outer"),
+            "{unnamed}"
+        );
+        let named = traces(folder.path(), &["full"])?;
+        assert!(named.contains(" outer main "), "{flags}: {named}");
+    }
+    Ok(())
+}
+
+#[test]
 fn inlined_functions_are_lines_of_one_location() -> Result<()> {
     if !require_sampling() || !require_programs(&["go"]) {
         return Ok(());

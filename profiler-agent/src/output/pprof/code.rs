@@ -1,14 +1,16 @@
 //! The mappings, locations and functions that samples refer to.
 //!
-//! A location's address is its offset in its file, under a mapping whose start equals its offset. So
-//! profiles of different processes merge, no address-space layout is given away, and pprof can name
-//! the code once it has the file.
+//! Every file is shown as if it were loaded at [`BASE`]. So profiles of different processes merge, no
+//! address-space layout is given away, and pprof can name the code once it has the file.
 
 use indexmap::IndexSet;
 
 use super::{Strings, id, schema};
 use crate::output::TRUNCATED;
 use crate::profile::{Frame, Profile};
+
+/// A location's address is this plus its offset in its file. pprof does not relocate a mapping at 0.
+const BASE: u64 = 1 << 32;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Location<'a> {
@@ -82,16 +84,23 @@ impl<'a> Code<'a> {
                 let (name, module) = profile.function(frame.function);
                 let (mapping, is_new) = mappings.insert_full((module, has_address));
                 if is_new {
+                    let start = module.code_offset.saturating_add(BASE);
                     message.mapping.push(schema::Mapping {
                         id: id(mapping),
-                        memory_start: frame.offset,
+                        // Go's pprof takes this for the start of the executable segment.
+                        memory_start: start,
+                        memory_limit: start,
+                        file_offset: module.code_offset,
                         filename: strings.index(&module.path),
                         build_id: strings.index(&module.build_id),
                         has_functions: true,
                         ..Default::default()
                     });
                 }
-                (written.mapping_id, written.address) = (id(mapping), frame.offset);
+                written.mapping_id = id(mapping);
+                if has_address {
+                    written.address = frame.offset.saturating_add(BASE);
+                }
                 let is_named = !has_address || module.unnamed_offset(name).is_none();
                 cover(&mut message.mapping[mapping], frame, is_named);
             } else {
@@ -117,12 +126,11 @@ impl<'a> Code<'a> {
     }
 }
 
-/// Extends a mapping to `frame`. It starts at its lowest sample, because pprof finds the ELF segment
-/// by that offset, and takes a start of 0 for a kernel.
+/// Extends a mapping to `frame`.
 fn cover(mapping: &mut schema::Mapping, frame: &Frame, is_named: bool) {
-    mapping.memory_start = mapping.memory_start.min(frame.offset);
-    mapping.file_offset = mapping.memory_start;
-    mapping.memory_limit = mapping.memory_limit.max(frame.offset.saturating_add(1));
+    mapping.memory_limit = mapping
+        .memory_limit
+        .max(frame.offset.saturating_add(BASE + 1));
     // pprof only looks for the files of mappings that have none of these.
     mapping.has_functions &= is_named;
     let has_lines = mapping.has_functions && (mapping.has_line_numbers || frame.line != 0);
