@@ -1,4 +1,4 @@
-//! Names in a kernel module, before and after it is loaded again elsewhere.
+//! Names in a kernel module, before and after it is loaded again.
 
 use anyhow::Result;
 use tests::folded::Folded;
@@ -9,13 +9,10 @@ use crate::on_every_kernel;
 const RELOAD: &str = r#"
 cat > /tmp/reload <<'END'
 read_as() {
-    grep virtio_blk /proc/modules >> places
     ln -s /bin/busybox /tmp/$1
     (exec -a dd /tmp/$1 if=/dev/vda of=/dev/null bs=4k count=4000 iflag=direct)
 }
 read_as before
-# So that the agent has read the first place's symbols.
-sleep 1
 rmmod virtio_blk; rmmod test_pmu
 insmod /modules/*virtio_blk.ko
 until [ -e /dev/vda ]; do sleep 0.1; done
@@ -25,9 +22,8 @@ profiler-agent snapshot --trace off --frequency 499 --format folded -o stacks --
 "#;
 
 #[test]
-fn a_module_has_its_own_names_wherever_it_is_loaded() -> Result<()> {
+fn a_module_has_its_own_names_also_when_it_is_loaded_during_a_snapshot() -> Result<()> {
     on_every_kernel(RELOAD, |outcome| {
-        println!("{}", outcome.text("places")?);
         for name in ["before", "after"] {
             let profile = Folded(outcome.text("stacks")?);
             let own = |stack: &str| stack.starts_with(name);
