@@ -28,7 +28,7 @@ fn report(file: &Path, keys: &str) -> Result<BTreeMap<Vec<String>, (u64, u64)>> 
         "-t",
         "|",
         "-w",
-        "9,9,60,60,60,60,9",
+        "9,9,60,60,60,60,60",
         "--sort",
     ]);
     perf.arg(format!("mispredict,{keys}")).arg("-i").arg(file);
