@@ -150,10 +150,15 @@ impl SampleListener for PerfWriter {
             user,
             ..
         } = *sampled;
-        let event = self
-            .contents
-            .event
-            .get_or_insert_with(|| sample.event.clone());
+        let event = self.contents.event.get_or_insert_with(|| {
+            let mut event = sample.event.clone();
+            // The callchain has an LBR call stack in it already. Given both, perf shows the shorter one.
+            let branches = &mut event.layout.branch_sample_type;
+            if *branches & u64::from(abi::PERF_SAMPLE_BRANCH_CALL_STACK) != 0 {
+                *branches = 0;
+            }
+            event
+        });
         let branch_sample_type = event.layout.branch_sample_type;
         if !self.has_kernel {
             self.announce_kernel(kernel);
