@@ -5,7 +5,7 @@ use std::ops::Range;
 use profiler_ebpf::unwind::tables::CHUNK_BYTES;
 use profiler_ebpf::unwind::{Arch, Kind, Rule};
 
-use super::{cfi, go};
+use super::{arm64, cfi, go};
 use crate::image::{Elf, Image};
 
 /// A shorter stretch between functions is padding, or a few instructions that have no frame of their
@@ -36,6 +36,9 @@ pub fn rows(arch: &Arch, image: &Image, start: u64) -> Vec<(u16, Rule)> {
     match image.elf() {
         Some(elf) if elf.arch() == Some(*arch) => {
             rows.add_functions(arch, image, elf);
+            if *arch == Arch::AARCH64 && &*image.module.path == "[vdso]" {
+                rows.add_arm64_vdso(image, elf);
+            }
             rows.add_signal_trampolines(arch, image);
         }
         // A JIT may keep its code in a memfd or a PE file.
@@ -143,6 +146,21 @@ impl Rows {
                 Some(_) => self.push(range.start, cfi::at_entry(arch, 0)),
             }
             self.push(range.end, Rule::of(kind));
+        }
+    }
+
+    fn add_arm64_vdso(&mut self, image: &Image, elf: &Elf) {
+        let has_rules = image.frames().is_some_and(|frames| !frames.is_empty());
+        if let Some(text) = elf.section(b".text").filter(|_| !has_rules) {
+            let Range { start, end } = text.offsets;
+            let mut code = vec![0; end.min(CHUNK_BYTES).saturating_sub(start) as usize];
+            image.read(start, &mut code);
+            let rules = arm64::rules(&code)
+                .into_iter()
+                .chain([Rule::of(Kind::UNKNOWN)]);
+            for (index, rule) in (0..).zip(rules) {
+                self.push(start + 4 * index, rule);
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 //! The step itself is [`profiler_ebpf::unwind`], which eBPF runs too. `docs/stacks.md` has the
 //! whole picture.
 
+mod arm64;
 mod cfi;
 mod chunk;
 mod go;
