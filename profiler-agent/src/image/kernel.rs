@@ -111,6 +111,19 @@ impl Kernel {
         self.core.as_ref().is_some_and(|core| core.start == 0)
     }
 
+    /// Takes a build ID that a recording gives after its header.
+    pub fn expect_build(&mut self, path: &[u8], id: &[u8]) {
+        let Some(recording) = &mut self.recording else {
+            return;
+        };
+        let is_new = recording.build_ids.insert(path.into(), id.into()).is_none();
+        if is_new && path == RECORDED_NAME {
+            let running = build_id("/sys/kernel/notes".as_ref());
+            self.root = same_build(&running, id).then(|| "/".into());
+            (self.module.build_id, self.core) = (hex(id), None);
+        }
+    }
+
     /// Takes a recording's mapping of the kernel or of a module.
     pub fn map(&mut self, mmap: &Mmap<'_>) {
         let Some(recording) = &mut self.recording else {

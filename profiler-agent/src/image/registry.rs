@@ -104,6 +104,13 @@ impl Images {
         image
     }
 
+    /// Takes a build ID that a recording gives after its header.
+    pub fn expect_build(&mut self, path: &[u8], id: &[u8]) {
+        if let Source::Recording { build_ids, .. } = &mut self.source {
+            build_ids.insert(path.into(), id.into());
+        }
+    }
+
     /// The copy of the recorded kernel's code, if one was given.
     pub fn kcore(&self) -> Option<&std::path::Path> {
         match &self.source {

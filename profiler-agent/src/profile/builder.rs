@@ -63,6 +63,10 @@ impl<'a> Builder<'a> {
                 is_new,
             } => self.processes.fork(task, parent, time, is_new),
             Record::KernelSymbol { range, name } => self.namer.kernel_symbol(range, name),
+            Record::BuildId { path, id } => {
+                self.namer.images.expect_build(path, id);
+                self.namer.kernel.expect_build(path, id);
+            }
             Record::Exit(task) => self.processes.exit(task),
             Record::Lost(count) => totals.lost = totals.lost.saturating_add(count),
             Record::SidebandLost => self.processes.distrust(),

@@ -204,3 +204,50 @@ fn decoding_stops_when_nothing_reads_the_output() -> Result<()> {
     wait_until("it ends", || Ok(decode.0.try_wait()?.is_some()))?;
     decode.finish().map(drop)
 }
+
+#[test]
+fn a_pipe_s_build_ids_are_heeded() -> Result<()> {
+    if !require_sampling() || !require_programs(&["perf"]) {
+        return Ok(());
+    }
+    let folder = tempfile::tempdir()?;
+    let [program, plain, injected, mapped] =
+        ["layers", "plain", "injected", "mapped"].map(|name| folder.path().join(name));
+    output(
+        Command::new("cp")
+            .arg(with_frame_pointers("layers")?)
+            .arg(&program),
+    )?;
+    for (flags, data) in [
+        ("-g -e cpu-clock", &plain),
+        ("-g -e cpu-clock --buildid-mmap", &mapped),
+    ] {
+        output(
+            record(flags, "-".as_ref())
+                .arg(&program)
+                .arg("200")
+                .stdout(File::create(data)?),
+        )?;
+    }
+    let mut inject = Command::new("perf");
+    inject.args(["inject", "-b"]).env("HOME", folder.path());
+    output(
+        inject
+            .stdin(File::open(plain)?)
+            .stdout(File::create(&injected)?),
+    )?;
+
+    let decode = |data| folded(command("decode -f folded -").stdin(File::open(data)?));
+    assert!(decode(&injected)?.with(";main;") > 0);
+    // `perf inject` 6.1 gives no ID for the kernel.
+    assert!(decode(&mapped)?.with(";vfs_read_[k]") > 0);
+    fs::copy(with_frame_pointers("family")?, &program)?;
+    for data in [&injected, &mapped] {
+        let ended = command("decode")
+            .arg(data)
+            .env("HOME", "/dev/null")
+            .output()?;
+        assert!(String::from_utf8(ended.stderr)?.contains("another build"));
+    }
+    Ok(())
+}
