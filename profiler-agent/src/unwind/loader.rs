@@ -11,6 +11,10 @@ use crate::process::{Mapping, Process};
 /// Rows are evicted this many at a time, oldest first. The largest chunk fits in it.
 const EVICTED_ROWS: u32 = ROW_COUNT / 4;
 
+/// How many rules are remembered by address. Stacks share most of their return addresses, and a
+/// search of the tables was a quarter of the time that a recording of copied stacks took.
+const RECENT_RULES: usize = 1 << 12;
+
 pub struct Loader {
     store: Store,
     /// The number of each image in the tables. Numbers are not reused, so old chunks just age out.
@@ -20,6 +24,8 @@ pub struct Loader {
     /// The first free row, which is even.
     next_row: u32,
     evictions: u32,
+    /// Rules that are in the tables, by image and offset.
+    recent: HashMap<(u32, u64), Rule>,
 }
 
 impl Loader {
@@ -31,6 +37,7 @@ impl Loader {
             rules: HashMap::default(),
             next_row: 0,
             evictions: 0,
+            recent: HashMap::default(),
         }
     }
 
@@ -39,18 +46,27 @@ impl Loader {
         if offset >= MAX_EXTENT {
             return Rule::of(Kind::UNKNOWN);
         }
+        if let Some(&rule) = self.recent.get(&(image.id, offset)) {
+            return rule;
+        }
         let file = self.file(image.id);
-        self.store.rule_in(file, offset).unwrap_or_else(|| {
+        let rule = self.store.rule_in(file, offset).unwrap_or_else(|| {
             let start = offset - offset % CHUNK_BYTES;
             self.load_chunk(chunk_key(file, start), &chunk::rows(arch, image, start));
             self.store
                 .rule_in(file, offset)
                 .unwrap_or(Rule::of(Kind::UNKNOWN))
-        })
+        });
+        if self.recent.len() == RECENT_RULES {
+            self.recent.clear();
+        }
+        self.recent.insert((image.id, offset), rule);
+        rule
     }
 
     pub fn forget(&mut self, image: u32) {
         self.files.remove(&image);
+        self.recent.clear();
     }
 
     /// Gives eBPF the mappings that `process` has at `time`: those that are `needed`, then any others
@@ -122,6 +138,8 @@ impl Loader {
     }
 
     fn load_chunk(&mut self, key: u64, rows: &[(u16, Rule)]) {
+        // This chunk may take the place of another, which must then be loaded again.
+        self.recent.clear();
         let new_rules = rows
             .iter()
             .filter(|(_, rule)| !self.rules.contains_key(rule))
@@ -181,6 +199,7 @@ impl Loader {
     }
 
     fn evict(&mut self, rows: std::ops::Range<u32>) {
+        self.recent.clear();
         for index in CHUNKS..CHUNKS + CHUNK_COUNT {
             let word = self.store.get(index);
             if word != 0 && rows.contains(&((word & FIRST_ROW_MASK) as u32)) {
