@@ -58,8 +58,9 @@ KEEP static void interrupted_leaf(void) {
 }
 
 KEEP static void interrupted(void) {
-    signal(SIGALRM, timer_handler);
-    ualarm(1000, 0);
+    // This timer runs only in user mode, so it cannot fire before its own system call has returned.
+    signal(SIGVTALRM, timer_handler);
+    setitimer(ITIMER_VIRTUAL, &(struct itimerval){.it_value = {0, 10000}}, NULL);
     interrupted_leaf();
 }
 

@@ -1,7 +1,8 @@
 //! Stacks that are known exactly.
 
 use anyhow::{Context, Result};
-use tests::host::{folded, require_sampling, snapshot, workload};
+use tests::host::{command, folded, require_sampling, snapshot, workload};
+use tests::rig::output;
 use tests::stacks::CASES;
 
 fn check(flags: &[&str], agent_flags: &str) -> Result<()> {
@@ -48,8 +49,7 @@ fn from_a_compressed_debug_frame_section() -> Result<()> {
 
 #[test]
 fn through_the_plt_of_llvm_s_linker() -> Result<()> {
-    let sysroot =
-        tests::rig::output(std::process::Command::new("rustc").arg("--print=target-libdir"))?;
+    let sysroot = output(std::process::Command::new("rustc").arg("--print=target-libdir"))?;
     check(
         &[
             "-fuse-ld=lld",
@@ -57,4 +57,20 @@ fn through_the_plt_of_llvm_s_linker() -> Result<()> {
         ],
         "",
     )
+}
+
+/// These come while the agent is still setting itself up.
+#[test]
+fn a_command_s_first_samples_have_their_return_addresses() -> Result<()> {
+    if require_sampling() {
+        let program = workload("stacks", &["-O2", "-fomit-frame-pointer", "-pthread"])?;
+        for _ in 0..5 {
+            let mut snapshot = command("snapshot --format summary --trace off --frequency 4999 --");
+            let summary = output(snapshot.arg(&program).args(["in_kernel", "10"]))?;
+            let summary: serde_json::Value = serde_json::from_str(&summary)?;
+            assert!(summary["samples"].as_u64() > Some(0), "{summary}");
+            assert_eq!(summary["truncated_by_cause"]["no_mapping"], 0, "{summary}");
+        }
+    }
+    Ok(())
 }
