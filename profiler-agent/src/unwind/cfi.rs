@@ -18,22 +18,53 @@ pub fn rules(
     context: &mut UnwindContext<usize>,
     emit: &mut impl FnMut(u64, Rule),
 ) {
+    let mut rows = Vec::new();
+    let add = &mut |offset, rule| rows.push((offset, rule));
     let outcome = match &function.section {
         Section::Eh(section) => Converter {
             arch,
             section,
             function,
         }
-        .run(context, emit),
+        .run(context, add),
         Section::Debug(section) => Converter {
             arch,
             section,
             function,
         }
-        .run(context, emit),
+        .run(context, add),
     };
+    if !arch.call_pushes {
+        repair_lazy_binding(arch, &mut rows);
+    }
+    rows.into_iter()
+        .for_each(|(offset, rule)| emit(offset, rule));
     if let Err(offset) = outcome {
         emit(offset, Rule::of(Kind::UNKNOWN));
+    }
+}
+
+/// On arm64, glibc's `_dl_runtime_resolve` leaves out of its CFA the 16 bytes that the PLT pushed, so
+/// its caller's frame would be read at the wrong place. It alone has its return address above its CFA.
+fn repair_lazy_binding(arch: &Arch, rows: &mut [(u64, Rule)]) {
+    const PUSHED: i32 = 16;
+    let is_short = |rule: &Rule| {
+        (rule.base, rule.return_register, rule.return_offset) == (arch.sp, Rule::ON_STACK, 8)
+    };
+    if rows.iter().take(2).any(|(_, rule)| is_short(rule)) {
+        for (_, rule) in rows {
+            let size = rule.cfa_offset.saturating_add(PUSHED);
+            *rule = match rule.kind {
+                Kind::OFFSET if rule.base != arch.sp || rule.saved != 0 => Rule::of(Kind::UNKNOWN),
+                Kind::OFFSET if size > 0 => Rule {
+                    return_register: Rule::ON_STACK,
+                    return_offset: 8 - PUSHED,
+                    ..at_entry(arch, size)
+                },
+                Kind::OFFSET => at_entry(arch, 0),
+                _ => *rule,
+            };
+        }
     }
 }
 
