@@ -163,11 +163,9 @@ impl Toolchain {
             .args(CARGO_FLAGS)
             // A folder each, or one architecture's flags would evict the other's `core`.
             .arg(format!("--target-dir=target/bpf-{architecture}"))
-            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-            // No `core` is shipped for BPF, and building it is unstable.
-            .env("RUSTC_BOOTSTRAP", "1")
-            // Cargo's only way to be given sources outside the toolchain's folder.
-            .env("__CARGO_TESTS_ONLY_SRC_ROOT", &self.rust_src);
+            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+        // No `core` is shipped for BPF.
+        setup::allow_build_std(&mut command, &self.rust_src);
         Ok(command)
     }
 }

@@ -1,5 +1,6 @@
 //! The development tasks behind `cargo xtask`.
 
+pub mod arm64;
 pub mod ebpf;
 pub mod process;
 pub mod setup;

@@ -147,5 +147,14 @@ pub fn rust_src() -> Result<PathBuf> {
             .arg(&prefix)
             .arg(format!("rust-src={release}")))?;
     }
-    find().context("building eBPF needs Rust's sources: `rustup component add rust-src`")
+    find()
+        .context("building for eBPF or arm64 needs Rust's sources: `rustup component add rust-src`")
+}
+
+/// Lets a `cargo` command use `-Zbuild-std`, which is unstable, with the sources in `rust_src`.
+pub fn allow_build_std(cargo: &mut Command, rust_src: &Path) {
+    cargo
+        .env("RUSTC_BOOTSTRAP", "1")
+        // Cargo's only way to be given sources outside the toolchain's folder.
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_src);
 }

@@ -33,13 +33,16 @@ const PROFILED: &[Package] = &[
     ("redis-tools", "redis-benchmark"),
 ];
 
-/// What boots a guest and builds its test PMU.
+/// What boots a guest, and builds its programs and its test PMU.
 const GUESTS: &[Package] = &[
     ("qemu-system-x86", "qemu-system-x86_64"),
     // The dynamic busybox, which may be there already, lacks applets.
     ("busybox-static", "/usr/share/doc/busybox-static"),
     ("cpio", "cpio"),
     ("make", "make"),
+    ("qemu-system-arm", "qemu-system-aarch64"),
+    ("gcc-aarch64-linux-gnu", crate::arm64::GCC),
+    ("libc6-dev-arm64-cross", "/usr/aarch64-linux-gnu/lib/libc.a"),
 ];
 
 /// Builds the agent and becomes it, as root.
@@ -53,6 +56,8 @@ pub fn run_agent(arguments: Vec<OsString>) -> Result<()> {
 /// Installs what the tests need, and runs them as root.
 pub fn test(arguments: Vec<OsString>) -> Result<()> {
     setup::install(&[COMPILER, TRACING, GUESTS, PROFILED].concat())?;
+    // For the arm64 agent. The tests would install it as root.
+    setup::rust_src()?;
     let path = setup::unpack(("prometheus", "promtool"))?;
     let mut test = cargo(&["test", "--workspace"]);
     test.env("PATH", &path);

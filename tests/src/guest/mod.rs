@@ -1,7 +1,7 @@
 //! Debian's kernels in QEMU, with a PMU that replays Intel PT.
 //!
-//! A guest has two CPUs, busybox, cgroup2 and loopback. The test PMU is loaded as `intel_pt`, and
-//! holds a trace for each of the programs `alpha` and `beta`, which spin until they are killed.
+//! A guest has two CPUs, busybox, cgroup2, loopback, and the programs `alpha` and `beta`, which spin
+//! until they are killed. On [`KERNELS`], the test PMU is loaded as `intel_pt` with a trace of each.
 //!
 //! ```no_run
 //! # use tests::guest::{Guest, KERNELS};
@@ -12,6 +12,8 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod apt;
+mod arch;
 mod kernel;
 mod outcome;
 mod qemu;
@@ -26,7 +28,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
-pub use kernel::{KERNELS, Kernel};
+pub use arch::Arch;
+pub use kernel::{ALL_KERNELS, ARM64, KERNELS, Kernel, OLDEST};
 pub use outcome::Outcome;
 pub use root::Root;
 
@@ -40,11 +43,11 @@ const DISK_BYTES: u64 = 1 << 30;
 pub fn require_guest(kernel: Kernel) -> bool {
     let needs = format!("Linux {} from Debian 12's apt sources", kernel.series);
     require_programs(&[
-        qemu::PROGRAM,
+        qemu::program(kernel.arch),
         "busybox",
         "cpio",
         "make",
-        "gcc",
+        kernel.arch.gcc(),
         "qemu-x86_64",
     ]) && require(kernel.is_available(), &needs)
 }
@@ -59,17 +62,23 @@ pub struct Guest {
 impl Guest {
     /// Prepares a guest, downloading `kernel` on first use.
     pub fn new(kernel: Kernel) -> Result<Self> {
-        let kernel = kernel.unpack()?;
+        let (arch, kernel) = (kernel.arch, kernel.unpack()?);
         let folder = tempfile::tempdir()?;
-        let root = Root(folder.path().join("root"));
-        root.program("busybox")?;
+        let root = Root {
+            folder: folder.path().join("root"),
+            arch,
+        };
+        root.program(kernel.busybox.unwrap_or("busybox".into()))?;
         root.write("/init", include_str!("init.sh"))?;
         for (order, module) in kernel.disk_modules.iter().enumerate() {
             let name = module.file_name().unwrap_or_default().display();
             root.copy(module, &format!("/modules/{order}-{name}"))?;
         }
-        root.copy(&kernel.test_pmu, "/test_pmu.ko")?;
-        replay::install(&root)?;
+        let workload = replay::install_workload(&root)?;
+        if let Some(module) = kernel.test_pmu {
+            root.copy(&module, "/test_pmu.ko")?;
+            replay::install_traces(&root, &workload)?;
+        }
         Ok(Self {
             folder,
             image: kernel.image,
@@ -129,7 +138,12 @@ impl Guest {
         self.root.write("/script", script)?;
         self.root.pack(&initramfs)?;
         File::create(&disk)?.set_len(DISK_BYTES)?;
-        Ok(qemu::command(&self.image, &initramfs, &disk))
+        Ok(qemu::command(
+            self.root.arch,
+            &self.image,
+            &initramfs,
+            &disk,
+        ))
     }
 
     fn collect(self, console: String) -> Result<Outcome> {

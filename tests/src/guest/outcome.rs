@@ -42,7 +42,7 @@ impl Outcome {
 fn warnings(boot: &str, script: &str) -> Vec<String> {
     let at_boot = boot
         .lines()
-        .filter(|line| line.contains("WARNING:") || line.contains("Call Trace:"));
+        .filter(|line| line.contains("WARNING:") || line.to_lowercase().contains("call trace:"));
     let later = script.lines().filter(|line| {
         let severe = matches!(line.as_bytes(), [b'<', b'0'..=b'4', b'>', ..]);
         // The host took the CPU away during an interrupt, which is no fault of the guest's.

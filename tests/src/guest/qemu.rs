@@ -5,17 +5,46 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use super::Arch;
+
 /// The emulator.
-pub(super) const PROGRAM: &str = "qemu-system-x86_64";
+pub(super) fn program(arch: Arch) -> &'static str {
+    match arch {
+        Arch::X86_64 => "qemu-system-x86_64",
+        Arch::Arm64 => "qemu-system-aarch64",
+    }
+}
 
 /// A command that boots `image`, with the console on its standard streams.
-pub(super) fn command(image: &Path, initramfs: &Path, disk: &Path) -> Command {
+pub(super) fn command(arch: Arch, image: &Path, initramfs: &Path, disk: &Path) -> Command {
     static TSC_KHZ: LazyLock<u64> = LazyLock::new(host_tsc_khz);
-    let mut qemu = Command::new(PROGRAM);
+    let (machine, cpu, parameters) = match arch {
+        Arch::X86_64 => (
+            "pc",
+            // perf offers PT to Intel's processors only. Five-level paging is slow to emulate.
+            "max,vendor=GenuineIntel,la57=off",
+            // perf's mmap page gives the TSC conversion only while the kernel trusts the TSC, and
+            // on a busy host an emulated kernel fails the calibration and the checks of its timers.
+            format!(
+                "console=ttyS0 tsc=reliable tsc_early_khz={} no_timer_check",
+                *TSC_KHZ
+            ),
+        ),
+        // The standard cipher of pointer authentication is slow to emulate, and so are vectors.
+        Arch::Arm64 => (
+            "virt",
+            "max,pauth-impdef=on,sve=off,sme=off",
+            "console=ttyAMA0".into(),
+        ),
+    };
+    let mut qemu = Command::new(program(arch));
+    if arch == Arch::Arm64 {
+        // Time and cycles follow the instructions, so the counters lose nothing on a busy host.
+        qemu.args(["-icount", "shift=2"]);
+    }
     // With a thread per CPU, QEMU 7.2 crashes a guest that patches its own text.
     qemu.args(["-accel", "tcg,thread=single", "-smp", "2", "-m", "1G"])
-        // perf offers PT to Intel's processors only. Five-level paging is slow to emulate.
-        .args(["-cpu", "max,vendor=GenuineIntel,la57=off"])
+        .args(["-machine", machine, "-cpu", cpu])
         .args(["-nodefaults", "-no-reboot", "-display", "none"])
         .args(["-chardev", "stdio,id=console,signal=off"])
         .args(["-serial", "chardev:console"])
@@ -26,12 +55,8 @@ pub(super) fn command(image: &Path, initramfs: &Path, disk: &Path) -> Command {
         .arg("-drive")
         .arg(format!("file={},format=raw,if=virtio", disk.display()))
         .arg("-append")
-        // perf's mmap page gives the TSC conversion only while the kernel trusts the TSC, and on
-        // a busy host an emulated kernel fails the calibration and the checks of its timers.
         .arg(format!(
-            "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
-             tsc=reliable tsc_early_khz={} no_timer_check",
-            *TSC_KHZ
+            "{parameters} quiet panic=-1 mitigations=off cryptomgr.notests"
         ));
     qemu
 }

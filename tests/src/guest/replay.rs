@@ -5,7 +5,6 @@ use anyhow::{Context, Result, bail, ensure};
 use super::Root;
 use crate::generator::Log;
 use crate::generator::pt::{Cpu, Options, Thread, Until};
-use crate::host::workload;
 
 /// The modes of `traced.c`. In a guest each is a link to it, and so also the task's comm.
 const MODES: [&str; 2] = ["alpha", "beta"];
@@ -20,15 +19,21 @@ const RECORD_BYTES: usize = 512;
 const SEGMENT_BYTES: usize = 300;
 const PSBEND: [u8; 2] = [0x02, 0x23];
 
-/// Adds the program, and each mode's trace, to `root`.
-pub(super) fn install(root: &Root) -> Result<()> {
+/// Adds the program to `root`, and returns its path.
+pub(super) fn install_workload(root: &Root) -> Result<String> {
     // Static and not position-independent, so that a guest runs it at the logged addresses.
     let flags = ["-O1", "-fno-omit-frame-pointer", "-static", "-no-pie"];
-    let program = workload("traced", &flags)?;
+    let program = root.arch.workload("traced", &flags)?;
     let path = program.to_str().context("the cache's path is not UTF-8")?;
     // At the host's path, so that what a guest records can be decoded on the host.
     root.copy(&program, path)?;
     root.write("/workload", path)?;
+    root.write("/modes", MODES.join(" "))?;
+    Ok(path.to_owned())
+}
+
+/// Adds the trace of each mode of the program at `path`.
+pub(super) fn install_traces(root: &Root, path: &str) -> Result<()> {
     for mode in MODES {
         let log = Log::record(&[path, mode], Some(LOGGED_INSTRUCTIONS))?;
         root.write(&format!("/traces/{mode}"), segments(&log)?)?;

@@ -8,15 +8,27 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use super::Arch;
 use crate::rig::output;
 
+/// `ldd` cannot list a foreign program's libraries. These are all that the agent and workloads use.
+const ARM64_LIBRARIES: [&str; 4] = [
+    "ld-linux-aarch64.so.1",
+    "libc.so.6",
+    "libgcc_s.so.1",
+    "libm.so.6",
+];
+
 /// The files that a guest boots with.
-pub struct Root(pub(super) PathBuf);
+pub struct Root {
+    pub(super) folder: PathBuf,
+    pub(super) arch: Arch,
+}
 
 impl Root {
     /// The folder on the host, which is what `--symfs` needs for a file recorded in the guest.
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.folder
     }
 
     /// Puts `contents` at the absolute path `to`, executable.
@@ -32,7 +44,7 @@ impl Root {
         Ok(symlink(from, self.vacate(to)?)?)
     }
 
-    /// Puts a program of the host, a path or a name on `PATH`, in `/bin`, with its libraries.
+    /// Puts a program for the guest's architecture, a path or a name on `PATH`, in `/bin`, with its libraries.
     pub fn program(&self, program: impl AsRef<Path>) -> Result<()> {
         let program = program.as_ref();
         let path = std::env::var_os("PATH").unwrap_or_default();
@@ -43,6 +55,12 @@ impl Root {
         let name = program.file_name().unwrap_or_default().display();
         self.copy(&found, &format!("/bin/{name}"))?;
 
+        if self.arch == Arch::Arm64 {
+            return ARM64_LIBRARIES.iter().try_for_each(|name| {
+                let library = Path::new("/usr/aarch64-linux-gnu/lib").join(name);
+                self.copy(&library, &format!("/lib/{name}"))
+            });
+        }
         // For a static program ldd fails, and lists nothing.
         let listing = Command::new("ldd").arg(found).output()?.stdout;
         String::from_utf8_lossy(&listing)
@@ -53,11 +71,11 @@ impl Root {
 
     /// Writes the initramfs, uncompressed: an emulated CPU copies far faster than it inflates.
     pub(super) fn pack(&self, archive: &Path) -> Result<()> {
-        let names = output(Command::new("find").arg(".").current_dir(&self.0))?;
+        let names = output(Command::new("find").arg(".").current_dir(&self.folder))?;
         let mut cpio = Command::new("cpio")
             .args(["--create", "--format=newc", "--dereference"])
             .args(["--owner=0:0", "--quiet", "--io-size=65536"])
-            .current_dir(&self.0)
+            .current_dir(&self.folder)
             .stdin(Stdio::piped())
             .stdout(File::create(archive)?)
             .spawn()
@@ -71,8 +89,8 @@ impl Root {
 
     /// The host's path for `to`, cleared, so that a write never goes through a link to a host file.
     fn vacate(&self, to: &str) -> Result<PathBuf> {
-        let place = self.0.join(to.trim_start_matches('/'));
-        fs::create_dir_all(place.parent().unwrap_or(&self.0))?;
+        let place = self.folder.join(to.trim_start_matches('/'));
+        fs::create_dir_all(place.parent().unwrap_or(&self.folder))?;
         if place.is_symlink() {
             fs::remove_file(&place)?;
         }

@@ -1,24 +1,26 @@
 //! The agent in guests, where it has a trace PMU and may profile the whole machine.
 
+mod events;
 mod lbr;
 mod modules;
 mod perf;
 mod perf_output;
 mod scope;
 mod sharing;
+mod stacks;
 mod trace;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tests::guest::{Guest, KERNELS, Outcome, Root, require_guest};
-use tests::rig::{agent, require_programs};
+use tests::guest::{Guest, KERNELS, Kernel, Outcome, Root, require_guest};
+use tests::rig::require_programs;
 use tests::scrape::Scrape;
 
 /// Many times what a script takes on an idle host.
 const TIMEOUT: Duration = Duration::from_secs(240);
 
-/// Runs `script` after `prelude.sh` on every kernel, which must not warn, and checks what it left.
+/// [`on_kernel`] for each that has the test PMU, with perf.
 fn on_every_kernel(script: &str, check: impl Fn(&Outcome) -> Result<()>) -> Result<()> {
     on_every_kernel_with(|_| Ok(()), script, check)
 }
@@ -29,24 +31,37 @@ fn on_every_kernel_with(
     script: &str,
     check: impl Fn(&Outcome) -> Result<()>,
 ) -> Result<()> {
-    for kernel in KERNELS {
-        if !require_programs(&["perf"]) || !require_guest(kernel) {
-            continue;
+    if require_programs(&["perf"]) {
+        for kernel in KERNELS {
+            let prepare = |root: &Root| root.program("perf").and_then(|()| add_files(root));
+            on_kernel(kernel, prepare, script, &check)?;
         }
-        let run = || {
-            let guest = Guest::new(kernel)?;
-            guest.root().program(agent())?;
-            guest.root().program("perf")?;
-            add_files(guest.root())?;
-            let outcome = guest.run(&[include_str!("prelude.sh"), script].concat(), TIMEOUT)?;
-            let warnings = outcome.kernel_warnings()?.join("\n");
-            ensure!(warnings.is_empty(), "the kernel warned:\n{warnings}");
-            check(&outcome)
-        };
-        println!("Linux {}", kernel.series);
-        run().with_context(|| format!("on Linux {}", kernel.series))?;
     }
     Ok(())
+}
+
+/// Boots `kernel` with the agent and what `prepare` adds, runs `script` after `prelude.sh`, and checks
+/// what it left. The kernel must not warn.
+fn on_kernel(
+    kernel: Kernel,
+    prepare: impl FnOnce(&Root) -> Result<()>,
+    script: &str,
+    check: impl FnOnce(&Outcome) -> Result<()>,
+) -> Result<()> {
+    if !require_guest(kernel) {
+        return Ok(());
+    }
+    let run = || {
+        let guest = Guest::new(kernel)?;
+        guest.root().program(kernel.arch.agent())?;
+        prepare(guest.root())?;
+        let outcome = guest.run(&[include_str!("prelude.sh"), script].concat(), TIMEOUT)?;
+        let warnings = outcome.kernel_warnings()?.join("\n");
+        ensure!(warnings.is_empty(), "the kernel warned:\n{warnings}");
+        check(&outcome)
+    };
+    println!("Linux {}", kernel.series);
+    run().with_context(|| format!("on Linux {}", kernel.series))
 }
 
 /// What a script's `scrape NAME` saved last.

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use tests::folded::Folded;
+use tests::guest::{KERNELS, OLDEST, Outcome};
 
-use crate::{on_every_kernel, scraped};
+use crate::{on_kernel, scraped};
 
 const SCRIPT: &str = r#"
 mkdir -p /etc
@@ -21,6 +22,7 @@ await scrape machine 'profiler_cpu_seconds_total{workload="beta"}' '> 0.2'
 stop
 
 snapshot='profiler-agent snapshot --duration 700ms --format folded'
+$snapshot -o pid --pid $beta
 $snapshot -o comm --comm alpha
 $snapshot -o uid --uid 1000
 $snapshot -o cgroup --cgroup /sys/fs/cgroup/outer
@@ -37,27 +39,31 @@ unshare --pid --fork --mount-proc sh -ec "
 
 #[test]
 fn each_scope_keeps_its_own_tasks_and_idle_is_dropped() -> Result<()> {
-    on_every_kernel(SCRIPT, |outcome| {
-        let machine = scraped(outcome, "machine")?;
-        assert!(!machine.mentions("swapper"), "{machine}");
-        let rejected = machine.values("samples_filtered_total", "cause");
-        assert!(rejected.into_iter().eq(["idle"]), "{machine}");
+    let run = |kernel| on_kernel(kernel, |_| Ok(()), SCRIPT, check);
+    [OLDEST].into_iter().chain(KERNELS).try_for_each(run)
+}
 
-        for (name, expected) in [
-            ("comm", &["alpha"][..]),
-            ("uid", &["beta"]),
-            ("cgroup", &["beta"]),
-            ("either", &["alpha", "beta"]),
-            ("both", &["alpha"]),
-            ("namespace", &["alpha"]),
-        ] {
-            let folded = Folded(outcome.text(name)?);
-            assert!(folded.comms().iter().eq(expected), "{name}: {folded}");
-            for comm in expected {
-                let stack = format!(";{comm}_main;{comm}_round;");
-                assert!(folded.with(&stack) > 0, "{name}: {folded}");
-            }
+fn check(outcome: &Outcome) -> Result<()> {
+    let machine = scraped(outcome, "machine")?;
+    assert!(!machine.mentions("swapper"), "{machine}");
+    let rejected = machine.values("samples_filtered_total", "cause");
+    assert!(rejected.into_iter().eq(["idle"]), "{machine}");
+
+    for (name, expected) in [
+        ("comm", &["alpha"][..]),
+        ("pid", &["beta"]),
+        ("uid", &["beta"]),
+        ("cgroup", &["beta"]),
+        ("either", &["alpha", "beta"]),
+        ("both", &["alpha"]),
+        ("namespace", &["alpha"]),
+    ] {
+        let folded = Folded(outcome.text(name)?);
+        assert!(folded.comms().iter().eq(expected), "{name}: {folded}");
+        for comm in expected {
+            let stack = format!(";{comm}_main;{comm}_round;");
+            assert!(folded.with(&stack) > 0, "{name}: {folded}");
         }
-        Ok(())
-    })
+    }
+    Ok(())
 }
