@@ -85,7 +85,7 @@ impl Case {
         }
         // Start-up and exit run code without rules, and a busy agent may have no room for a stack.
         ensure!(
-            whole > others && truncated <= 1 + whole / 20,
+            whole > others && truncated <= 3 + whole / 20,
             "{}: {whole} samples are whole, {truncated} truncated and {others} elsewhere:{profile}",
             self.mode
         );

@@ -114,9 +114,17 @@ KEEP static void *worker(void *unused) {
     return unused;
 }
 
+// Whatever lies above a stack is handed over with it, and a few such samples fill the ring of an agent
+// that waits for a CPU. So nothing readable lies above this one.
 KEEP static void thread(void) {
+    const size_t size = 256 << 10;
+    char *stack = mmap(NULL, 2 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    mprotect(stack, size, PROT_READ | PROT_WRITE);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstack(&attributes, stack, size);
     pthread_t id;
-    pthread_create(&id, NULL, worker, NULL);
+    pthread_create(&id, &attributes, worker, NULL);
     pthread_join(id, NULL);
 }
 

@@ -1,6 +1,6 @@
 //! Debian's kernels in QEMU, with a PMU that replays Intel PT.
 //!
-//! A guest has two CPUs, busybox, cgroup2, loopback, and the programs `alpha` and `beta`, which spin
+//! A guest has two CPUs (arm64 one), busybox, cgroup2, loopback, and the programs `alpha` and `beta`, which spin
 //! until they are killed. On [`KERNELS`], the test PMU is loaded as `intel_pt` with a trace of each.
 //!
 //! ```no_run

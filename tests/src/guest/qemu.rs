@@ -38,12 +38,14 @@ pub(super) fn command(arch: Arch, image: &Path, initramfs: &Path, disk: &Path) -
         ),
     };
     let mut qemu = Command::new(program(arch));
-    if arch == Arch::Arm64 {
-        // Time and cycles follow the instructions, so the counters lose nothing on a busy host.
-        qemu.args(["-icount", "shift=2"]);
-    }
+    qemu.args(match arch {
+        Arch::X86_64 => &["-smp", "2"][..],
+        // Time and cycles follow the instructions, so the counters lose nothing on a busy host. They
+        // would also count a second CPU's instructions.
+        Arch::Arm64 => &["-smp", "1", "-icount", "shift=2"],
+    });
     // With a thread per CPU, QEMU 7.2 crashes a guest that patches its own text.
-    qemu.args(["-accel", "tcg,thread=single", "-smp", "2", "-m", "1G"])
+    qemu.args(["-accel", "tcg,thread=single", "-m", "1G"])
         .args(["-machine", machine, "-cpu", cpu])
         .args(["-nodefaults", "-no-reboot", "-display", "none"])
         .args(["-chardev", "stdio,id=console,signal=off"])

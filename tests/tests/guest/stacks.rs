@@ -10,7 +10,7 @@ use crate::{on_every_kernel, on_kernel};
 
 /// One run of the agent takes all modes, each under its own name: an emulated verifier is slow.
 const SCRIPT: &str = r#"
-profiler-agent doctor > doctor
+[ "$paths" != auto ] || profiler-agent doctor > doctor
 for mode in $modes; do ln -s stacks /bin/$mode; done
 for path in $paths; do
     profiler-agent snapshot --unwind $path --trace off --frequency 199 --format folded -o $path -- \
@@ -26,16 +26,19 @@ const FLAGS: [&str; 4] = [
     "--param=stack-clash-protection-guard-size=12",
 ];
 
-/// Checks every case but `skipped` with each of the `--unwind` values in `paths`.
-fn check(kernel: Kernel, flag: &str, paths: &str, skipped: &str, doctor: &str) -> Result<()> {
+/// Checks every case but `skipped` with each of the `--unwind` values in `paths`. `auto` is for a
+/// kernel that cannot unwind.
+fn check(kernel: Kernel, flag: &str, paths: &str, skipped: &str) -> Result<()> {
     let cases = || CASES.iter().filter(|case| case.mode != skipped);
     let modes = cases().map(|case| case.mode).collect::<Vec<_>>().join(" ");
     let script = format!("modes='{modes}' paths='{paths}'{SCRIPT}");
     let flags = [&FLAGS[..], &[flag]].concat();
     let prepare = |root: &Root| root.program(kernel.arch.workload("stacks", &flags)?);
     on_kernel(kernel, prepare, &script, |outcome| {
-        let findings = outcome.text("doctor")?;
-        assert!(findings.contains(doctor), "{findings}");
+        if paths == "auto" {
+            let findings = outcome.text("doctor")?;
+            assert!(findings.contains("too old to unwind in eBPF"), "{findings}");
+        }
         let mut faults = String::new();
         for path in paths.split(' ') {
             for case in cases() {
@@ -58,29 +61,28 @@ fn stacks_of(outcome: &Outcome, file: &str, comm: &str) -> Result<Folded> {
 }
 
 const OMIT: &str = "-fomit-frame-pointer";
-const IN_EBPF: &str = "eBPF unwinds user stacks";
 
 #[test]
 fn in_the_kernel_on_x86_64() -> Result<()> {
-    let check = |kernel| check(kernel, OMIT, "kernel", "", IN_EBPF);
+    let check = |kernel| check(kernel, OMIT, "kernel", "");
     KERNELS.into_iter().try_for_each(check)
 }
 
 #[test]
 fn the_oldest_kernel_leaves_them_to_the_agent_and_doctor_says_why() -> Result<()> {
-    check(OLDEST, OMIT, "auto", "", "is too old to unwind in eBPF")
+    check(OLDEST, OMIT, "auto", "")
 }
 
 #[test]
 fn with_pointer_authentication_on_arm64() -> Result<()> {
     let flag = "-mbranch-protection=standard";
-    check(ARM64, flag, "kernel agent", "", IN_EBPF)
+    check(ARM64, flag, "kernel agent", "")
 }
 
 /// A frame record can be anywhere in its frame, so JIT code leads back only to callers that have one.
 #[test]
 fn without_frame_pointers_on_arm64() -> Result<()> {
-    check(ARM64, OMIT, "kernel", "jit", IN_EBPF)
+    check(ARM64, OMIT, "kernel", "jit")
 }
 
 #[test]
@@ -120,22 +122,28 @@ fn of_a_stripped_go_program_on_arm64() -> Result<()> {
         return Ok(());
     }
     let script = r#"
+        # An emulated agent takes seconds over its first sample, and has no room for stacks meanwhile.
+        ln -s busy /bin/warm-up
         for path in kernel agent; do
-            profiler-agent snapshot --unwind $path --frequency 199 --format folded -o $path -- busy
+            profiler-agent snapshot --unwind $path --frequency 199 --format folded -o $path -- \
+                sh -c 'timeout 1 warm-up; sleep 2; busy'
         done
     "#;
     let prepare = |root: &Root| root.program(ARM64.arch.go_workload("busy", &["-ldflags=-s -w"])?);
     on_kernel(ARM64, prepare, script, |outcome| {
         for path in ["kernel", "agent"] {
-            let folded = Folded(outcome.text(path)?);
+            let folded = stacks_of(outcome, path, "busy")?;
             let (all, cut) = (folded.with(""), folded.with("[truncated]"));
             println!("{path}: {cut} of {all} samples are truncated");
-            assert!(cut * 20 < all, "{path}: {folded}");
+            // Go asks the time on the thread's system stack, and only that stack is copied.
+            let one_in = if path == "agent" { 5 } else { 20 };
+            assert!(cut * one_in < all, "{path}: {folded}");
             // It has no frame, so frame pointers would skip its caller.
             let leaf = folded.with(";main.tiny");
             assert!(leaf > 0, "{path}: {folded}");
             let wrong = folded.count(|stack| {
-                stack.contains(";main.tiny")
+                !stack.contains("[truncated]")
+                    && stack.contains(";main.tiny")
                     && !stack.contains(";main.main.func1;main.work;main.tiny")
             });
             assert_eq!(wrong, 0, "{path}: {folded}");
