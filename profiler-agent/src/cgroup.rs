@@ -1,4 +1,4 @@
-//! The cgroup v2 hierarchy, wherever this machine mounts it.
+//! The cgroup v2 hierarchy, wherever this machine mounts it, and a process's place in those of v1.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
@@ -40,6 +40,16 @@ impl Hierarchy {
         let path = fs::read_link(format!("/proc/self/fd/{}", folder.as_raw_fd())).ok()?;
         Some(Path::new("/").join(path.strip_prefix(self.mount).ok()?))
     }
+}
+
+/// The path of a process in each v1 hierarchy, unless it is gone.
+pub fn v1_paths(pid: u32) -> Option<Vec<Vec<u8>>> {
+    let lines = fs::read(format!("/proc/{pid}/cgroup")).ok()?;
+    let paths = lines
+        .split(|&byte| byte == b'\n')
+        .filter(|line| !line.starts_with(b"0:"))
+        .filter_map(|line| line.splitn(3, |&byte| byte == b':').nth(2));
+    Some(paths.map(<[u8]>::to_vec).collect())
 }
 
 /// Opens a cgroup by its folder, or by its path within the hierarchy.

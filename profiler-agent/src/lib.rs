@@ -16,6 +16,8 @@ pub mod image;
 
 pub mod process;
 
+pub mod jit;
+
 pub mod trace;
 pub mod unwind;
 

@@ -9,3 +9,4 @@ pub mod reference;
 pub mod rig;
 pub mod scrape;
 pub mod stacks;
+pub mod twins;

@@ -30,6 +30,7 @@ const PROFILED: &[Package] = &[
     ("git", "git"),
     ("golang-go", "go"),
     ("nodejs", "node"),
+    ("default-jdk-headless", "javac"),
     ("redis-tools", "redis-benchmark"),
 ];
 

@@ -1,19 +1,29 @@
-//! Finds the file behind a mapping.
+//! Finds the file behind a mapping, and never another.
+
+mod live;
+mod recorded;
 
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Write;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::Root;
+pub use live::STAMP_LAG;
+pub(super) use live::{Version, find_live};
+pub(super) use recorded::find_recorded;
 
-pub const VDSO: &[u8] = b"[vdso]";
+use super::{Elf, Root};
+use crate::record::Mmap;
+
+const VDSO: &[u8] = b"[vdso]";
+/// perf's name for the vDSO of a 32-bit process, which the kernel calls `[vdso]` too.
+const VDSO_32: &[u8] = b"[vdso32]";
 
 /// Where the profiled programs ran.
 #[derive(Debug)]
@@ -53,7 +63,33 @@ pub struct MappedAt {
     pub range: Range<u64>,
 }
 
+/// A file that was looked for.
+pub(super) struct Found {
+    pub file: File,
+    pub elf: Option<Elf>,
+    /// The root that its path is under.
+    pub root: Root,
+}
+
+impl Found {
+    fn new(file: File, root: Root) -> Self {
+        let elf = Elf::parse(&file);
+        Self { file, elf, root }
+    }
+}
+
 impl FileKey {
+    /// The file of `mmap`.
+    pub fn of(mmap: &Mmap<'_>) -> Self {
+        let is_32_bit_vdso = mmap.path == VDSO && mmap.start <= u32::MAX.into();
+        Self {
+            path: if is_32_bit_vdso { VDSO_32 } else { mmap.path }.into(),
+            device: mmap.device,
+            inode: mmap.inode,
+            build_id: mmap.build_id.into(),
+        }
+    }
+
     /// Whether this is a file, and not anonymous memory, which the kernel calls `//anon`.
     pub(super) fn is_file(&self) -> bool {
         self.path.starts_with(b"/") && !self.path.starts_with(b"//")
@@ -61,12 +97,39 @@ impl FileKey {
 
     /// Whether there is an image behind it: a file or the vDSO.
     pub fn has_image(&self) -> bool {
-        self.is_file() || *self.path == *VDSO
+        self.is_file() || self.is_vdso()
     }
 
-    /// The path without the kernel's note that the file was unlinked.
+    /// The path as a user knows it.
     pub(super) fn clean_path(&self) -> &[u8] {
-        self.path.strip_suffix(b" (deleted)").unwrap_or(&self.path)
+        match &*self.path {
+            VDSO_32 => VDSO,
+            path => without_deleted(path),
+        }
+    }
+
+    /// Whether it is memory with a name, which no path leads to.
+    pub fn is_memfd(&self) -> bool {
+        self.path.starts_with(b"/memfd:")
+    }
+
+    fn is_vdso(&self) -> bool {
+        matches!(&*self.path, VDSO | VDSO_32)
+    }
+
+    /// False for the vDSO of the other word size.
+    fn fits(&self, found: &Found) -> bool {
+        let is_64_bit = found.elf.as_ref().map(|elf| elf.is_64_bit);
+        !self.is_vdso() || is_64_bit == Some(*self.path == *VDSO)
+    }
+
+    fn as_path(&self) -> &Path {
+        Path::new(OsStr::from_bytes(self.clean_path()))
+    }
+
+    /// An overlay may change the upper bits.
+    fn has_inode(&self, inode: u64) -> bool {
+        inode as u32 == self.inode as u32
     }
 }
 
@@ -74,75 +137,34 @@ impl Source {
     /// The build ID that the file must have, or nothing.
     pub(super) fn expected_build_id<'a>(&'a self, key: &'a FileKey) -> &'a [u8] {
         match self {
-            Self::Recording { build_ids, .. } if key.build_id.is_empty() => {
-                build_ids.get(&key.path).map_or(&[], |id| id)
-            }
+            // A 32-bit recorder knows one vDSO only.
+            Self::Recording { build_ids, .. } if key.build_id.is_empty() => build_ids
+                .get(&key.path)
+                .or_else(|| build_ids.get(VDSO).filter(|_| key.is_vdso()))
+                .map_or(&[], |id| id),
             _ => &key.build_id,
         }
     }
-
-    /// The root under which the paths of a thread's mappings are.
-    pub(super) fn root(&self, at: &MappedAt) -> Root {
-        match self {
-            Self::Live => Root::at(format!("/proc/{}/root", at.tid).as_ref()).unwrap_or_default(),
-            Self::Recording { symfs, .. } => {
-                symfs.as_deref().and_then(Root::at).unwrap_or_default()
-            }
-        }
-    }
-
-    pub(super) fn open(&self, key: &FileKey, at: &MappedAt) -> Option<File> {
-        let path = Path::new(OsStr::from_bytes(&key.path));
-        let under = |root: &Path| root.join(path.strip_prefix("/").unwrap_or(path));
-        match self {
-            // A 32-bit process has another vDSO, which lies below 4 GiB.
-            Self::Live if &*key.path == VDSO => {
-                own_vdso().filter(|_| at.range.start > u32::MAX.into())
-            }
-            Self::Live if key.is_file() => {
-                let MappedAt {
-                    tid,
-                    range: Range { start, end },
-                } = at;
-                // The first survives an unlink, and the last an exit. An overlay may change the
-                // device and the upper bits of the inode.
-                let places = [
-                    format!("/proc/{tid}/map_files/{start:x}-{end:x}").into(),
-                    under(format!("/proc/{tid}/root").as_ref()),
-                    path.into(),
-                ];
-                places
-                    .iter()
-                    .find_map(|place| open_regular(place, |inode| inode as u32 == key.inode as u32))
-            }
-            Self::Recording { symfs, .. } if &*key.path == VDSO => {
-                let copy = symfs
-                    .as_ref()
-                    .and_then(|root| open_regular(&under(root), |_| true));
-                copy.or_else(|| own_vdso().filter(|_| !self.expected_build_id(key).is_empty()))
-            }
-            Self::Recording { symfs, .. } if key.is_file() => {
-                open_regular(&under(symfs.as_deref().unwrap_or("/".as_ref())), |_| true)
-            }
-            _ => None,
-        }
-    }
 }
 
-fn open_regular(path: &Path, is_right_inode: impl Fn(u64) -> bool) -> Option<File> {
-    Root::default()
-        .open(path)
-        .filter(|file| file.metadata().is_ok_and(|file| is_right_inode(file.ino())))
+/// Drops the kernel's note that a file was unlinked.
+fn without_deleted(path: &[u8]) -> &[u8] {
+    path.strip_suffix(b" (deleted)").unwrap_or(path)
 }
 
-/// A copy of the vDSO, which is the same in every 64-bit process.
+/// A copy of the agent's vDSO, which is the same in every 64-bit process.
 fn own_vdso() -> Option<File> {
     let maps = std::fs::read("/proc/self/maps").ok()?;
     let vdso = crate::record::mappings(&maps).find(|mapping| mapping.path == VDSO)?;
-    let mut bytes = vec![0; vdso.len as usize];
-    File::open("/proc/self/mem")
+    copy_vdso("self", vdso.start..vdso.start + vdso.len)
+}
+
+fn copy_vdso(task: impl std::fmt::Display, range: Range<u64>) -> Option<File> {
+    const MAX_BYTES: u64 = 1 << 20;
+    let mut bytes = vec![0; (range.end - range.start).min(MAX_BYTES) as usize];
+    File::open(format!("/proc/{task}/mem"))
         .ok()?
-        .read_exact_at(&mut bytes, vdso.start)
+        .read_exact_at(&mut bytes, range.start)
         .ok()?;
     let mut copy = File::from(memfd_create("vdso", MemfdFlags::CLOEXEC).ok()?);
     copy.write_all(&bytes).ok().map(|()| copy)

@@ -33,7 +33,7 @@ pub use elf::Elf;
 pub use frames::{Bytes, Description, Frames, Section};
 pub use go::{GoFunction, GoTable};
 pub use kernel::Kernel;
-pub use locate::{FileKey, MappedAt, Source};
+pub use locate::{FileKey, MappedAt, STAMP_LAG, Source};
 pub use registry::Images;
 pub use root::Root;
 

@@ -1,31 +1,54 @@
 //! What each process is called and what it maps, at the time of the record being read.
 
+mod exited;
+mod listed;
 mod running;
 mod space;
+mod trampolines;
 mod workload;
 
+use std::cell::OnceCell;
+use std::collections::hash_map::Entry;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
+pub use listed::Listed;
+pub use running::{Account, wall_time};
 pub use space::{AddressSpace, Mapping};
-pub use workload::{Cgroup, Cgroups};
+pub use trampolines::Trampolines;
+pub use workload::{Cgroup, Cgroups, Placement};
 
 use crate::record::{Mmap, TaskId, mappings};
 use crate::text::printable;
+use exited::Exited;
 use running::Running;
 
+/// How many exited threads are remembered for the samples of their last moments.
+const EXITED_FOR_SAMPLES: usize = 1024;
+/// The same for the trace of a recording, which lags behind its other records.
+const EXITED_FOR_TRACE: usize = 32_768;
+/// Every so many sweeps, each process is checked for an end that no record told of.
+const AUDIT_SWEEPS: u32 = 30;
+
 /// A process.
-#[derive(Clone, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Process {
     /// The name of its main thread.
     pub name: Option<Arc<str>>,
     /// Its executable mappings.
     pub space: AddressSpace,
-    /// When it began or last ran exec, if that was seen.
-    started: u64,
+    /// When it began or last ran exec, or 0 if that was not seen.
+    pub started: u64,
+    /// The path of the jitdump file that it writes.
+    pub jit_dump: Option<Box<[u8]>>,
+    /// Set if some of `space` is from `/proc`.
+    pub listed: Option<Rc<Listed>>,
+    /// What lives as long as it does.
+    life: OnceCell<Rc<()>>,
     /// When code that it had was last replaced. Older trace cannot be decoded with `space`.
     pub code_changed: u64,
     /// When `space` was begun. What had this ID earlier may have had other mappings.
@@ -34,10 +57,41 @@ pub struct Process {
     is_complete: bool,
     /// The thread that it is a copy of, while `space` lacks what it inherited.
     forked_from: Option<TaskId>,
-    /// The sweeps since its main thread exited.
-    sweeps_since_exit: Option<u8>,
+    /// The number of its main thread's exit.
+    exit: Option<u64>,
+    /// The sweeps since then.
+    sweeps_since_exit: u8,
+    /// Whether the last audit did not find it.
+    was_missed: bool,
+    /// The threads of a recorded process that still run, other than the main one.
+    threads: HashSet<u32>,
     /// What had this ID before. A recording needs it, because its trace lags behind its other records.
     earlier: Option<Box<Process>>,
+}
+
+impl Process {
+    /// A token for what later stages keep about it. It is unique while they hold it, and dead once the
+    /// process is forgotten.
+    pub fn life(&self) -> Weak<()> {
+        Rc::downgrade(self.life.get_or_init(Rc::default))
+    }
+
+    fn note(&mut self, mmap: &Mmap<'_>) {
+        // A runtime maps its dump as executable, for no other reason than that profilers see it.
+        let name = mmap.path.rsplit(|&byte| byte == b'/').next();
+        if name.is_some_and(|name| name.starts_with(b"jit-") && name.ends_with(b".dump")) {
+            self.jit_dump = Some(mmap.path.into());
+        }
+    }
+}
+
+/// A thread of a recording.
+#[derive(Debug)]
+struct Thread {
+    pid: u32,
+    name: Option<Arc<str>>,
+    /// The number of its exit.
+    exit: Option<u64>,
 }
 
 /// The processes of a machine.
@@ -45,8 +99,10 @@ pub struct Process {
 pub struct Processes {
     is_live: bool,
     processes: HashMap<u32, Process>,
-    /// Each thread's process and name. Live samples carry both, so only a recording needs this.
-    threads: HashMap<u32, (u32, Option<Arc<str>>)>,
+    /// Live samples carry their process and name, so only a recording needs this.
+    threads: HashMap<u32, Thread>,
+    exited: Exited,
+    sweeps: u32,
 }
 
 impl Processes {
@@ -56,15 +112,29 @@ impl Processes {
             is_live,
             processes: HashMap::default(),
             threads: HashMap::default(),
+            exited: Exited::new(EXITED_FOR_SAMPLES),
+            sweeps: 0,
         }
+    }
+
+    /// Says that this is a recording with trace, which asks for processes long after their end.
+    pub fn expect_trace(&mut self) {
+        self.exited.limit = EXITED_FOR_TRACE;
     }
 
     /// Takes a new mapping of the process `pid`.
     pub fn map(&mut self, pid: u32, mmap: &Mmap<'_>) {
-        if let Some(process) = self.followed(pid)
-            && process.space.insert(mmap)
-        {
-            process.code_changed = mmap.time;
+        if let Some(process) = self.followed(pid) {
+            process.note(mmap);
+            let range = mmap.start..mmap.start.saturating_add(mmap.len);
+            if let Some(listed) = &process.listed
+                && process.space.overlapping(&range).any(Mapping::is_listed)
+            {
+                listed.replace(range, mmap.time);
+            }
+            if process.space.insert(mmap) {
+                process.code_changed = mmap.time;
+            }
         }
     }
 
@@ -86,9 +156,7 @@ impl Processes {
         {
             process.name = Some(name.clone());
         }
-        if !self.is_live {
-            self.threads.insert(task.tid, (task.pid, Some(name)));
-        }
+        self.announce(task, Some(name));
     }
 
     /// Takes a new thread or process.
@@ -114,19 +182,27 @@ impl Processes {
                 }),
             );
         }
-        if !self.is_live {
-            self.threads.insert(task.tid, (task.pid, name));
-        }
+        self.announce(task, name);
     }
 
     /// Takes the end of a thread. The process stays for the samples of its last moments.
     pub fn exit(&mut self, task: TaskId) {
-        if let Some(process) = self
-            .processes
-            .get_mut(&task.pid)
-            .filter(|_| task.pid == task.tid)
-        {
-            process.sweeps_since_exit = Some(0);
+        if self.is_live && task.pid != task.tid {
+            return;
+        }
+        let exit = Some(self.exited.push(task));
+        if let Some(thread) = self.threads.get_mut(&task.tid) {
+            thread.exit = exit;
+        }
+        if let Some(process) = self.processes.get_mut(&task.pid) {
+            process.threads.remove(&task.tid);
+            // It is remembered from the end of its last thread.
+            if task.pid == task.tid || process.exit.is_some() {
+                process.exit = exit;
+            }
+        }
+        while let Some((task, exit)) = self.exited.pop_excess() {
+            self.forget(task, exit);
         }
     }
 
@@ -145,8 +221,12 @@ impl Processes {
                 Running::read(task, comm).or_else(|| Running::read(process.forked_from?, comm));
             if let Some(Running { name, maps }) = running {
                 process.name.get_or_insert(name);
+                process.listed = Some(Rc::new(Listed::now()));
                 // What the records have said is right for this sample, and `/proc` may be newer.
-                mappings(&maps).for_each(|mmap| process.space.insert_if_free(&mmap));
+                for mmap in mappings(&maps) {
+                    process.note(&mmap);
+                    process.space.insert_if_free(&mmap);
+                }
                 (process.is_complete, process.known_since) = (true, time);
             }
         }
@@ -164,28 +244,56 @@ impl Processes {
     /// The thread `tid` of a recording. One that was never announced is taken for a main thread.
     pub fn task(&self, tid: u32) -> TaskId {
         TaskId {
-            pid: self.threads.get(&tid).map_or(tid, |(pid, _)| *pid),
+            pid: self.threads.get(&tid).map_or(tid, |thread| thread.pid),
             tid,
         }
     }
 
     /// The name of a thread of a recording.
     pub fn thread_name(&self, tid: u32) -> Option<Arc<str>> {
-        self.threads.get(&tid)?.1.clone()
+        self.threads.get(&tid)?.name.clone()
     }
 
     /// Drops the live processes that are gone, once their last records have had time to arrive.
     pub fn sweep(&mut self) {
+        self.sweeps = (self.sweeps + 1) % AUDIT_SWEEPS;
         self.processes.retain(|&pid, process| {
-            let Some(sweeps) = &mut process.sweeps_since_exit else {
-                return true;
-            };
-            *sweeps = sweeps.saturating_add(1);
-            // Other threads may outlive the main one.
-            *sweeps < 2
-                || Pid::from_raw(pid as i32)
-                    .is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH))
+            if process.exit.is_some() {
+                process.sweeps_since_exit = process.sweeps_since_exit.saturating_add(1);
+                // Other threads may outlive the main one.
+                return process.sweeps_since_exit < 2 || exists(pid);
+            }
+            // Its main thread may have exited before the records began.
+            self.sweeps != 0 || exists(pid) || !std::mem::replace(&mut process.was_missed, true)
         });
+    }
+
+    fn announce(&mut self, task: TaskId, name: Option<Arc<str>>) {
+        if self.is_live {
+            return;
+        }
+        let TaskId { pid, tid } = task;
+        let exit = None;
+        self.threads.insert(tid, Thread { pid, name, exit });
+        if let Some(process) = self.followed(pid).filter(|_| pid != tid) {
+            process.threads.insert(tid);
+        }
+    }
+
+    /// Drops a thread and its process, unless their IDs have been taken again since `exit`.
+    fn forget(&mut self, task: TaskId, exit: u64) {
+        if let Entry::Occupied(thread) = self.threads.entry(task.tid)
+            && thread.get().exit == Some(exit)
+        {
+            thread.remove();
+        }
+        if let Entry::Occupied(process) = self.processes.entry(task.pid)
+            && process.get().exit == Some(exit)
+            && process.get().threads.is_empty()
+            && !(self.is_live && exists(task.pid))
+        {
+            process.remove();
+        }
     }
 
     /// All tasks outside the agent's pid namespace have the ID 0, so nothing can be known of them.
@@ -198,7 +306,7 @@ impl Processes {
         const GENERATIONS: usize = 8;
         let keeps_history = !self.is_live;
         if let Some(process) = self.followed(pid) {
-            let old = std::mem::replace(
+            let mut old = std::mem::replace(
                 process,
                 Process {
                     started: time,
@@ -207,6 +315,11 @@ impl Processes {
                     ..new
                 },
             );
+            if let Some(listed) = &old.listed {
+                listed.replace(0..u64::MAX, time);
+            }
+            // A thread that runs exec takes its process's ID, and no record ends its own.
+            let threads = std::mem::take(&mut old.threads);
             process.earlier = (keeps_history && (old.started != 0 || !old.space.is_empty()))
                 .then(|| Box::new(old));
             if let Some(oldest) =
@@ -214,6 +327,16 @@ impl Processes {
             {
                 oldest.earlier = None;
             }
+            threads
+                .into_iter()
+                .for_each(|tid| self.exit(TaskId { pid, tid }));
         }
     }
 }
+
+fn exists(pid: u32) -> bool {
+    Pid::from_raw(pid as i32).is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH))
+}
+
+#[cfg(test)]
+mod tests;

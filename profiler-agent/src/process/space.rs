@@ -1,14 +1,19 @@
 //! The executable mappings of a process.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 
+use super::Trampolines;
 use crate::image::{FileKey, Image, Images, MappedAt};
 use crate::record::Mmap;
 
 /// More executable mappings than this are not followed. It is the default of `vm.max_map_count`.
 const MAX_MAPPINGS: usize = 65_530;
+
+/// A file that was not found is looked for again after at most this many frames in it.
+const MAX_MISSES: u32 = 256;
 
 /// A file, which is opened when code in it is first sampled.
 #[derive(Debug)]
@@ -17,6 +22,8 @@ struct MappedFile {
     image: RefCell<Option<Rc<Image>>>,
     /// How often it has been needed without being found.
     misses: Cell<u32>,
+    /// What anonymous memory turned out to hold, and from which address.
+    trampolines: OnceCell<Option<(u64, Trampolines)>>,
 }
 
 /// A range of addresses that maps part of a file.
@@ -37,11 +44,14 @@ impl Mapping {
     /// The mapped file, which is looked for through the thread `tid`. What one thread could not reach,
     /// perhaps because it was gone, is tried again less and less often.
     pub fn image(&self, tid: u32, images: &mut Images) -> Rc<Image> {
-        let MappedFile { key, image, misses } = &*self.file;
+        let MappedFile {
+            key, image, misses, ..
+        } = &*self.file;
         let mut image = image.borrow_mut();
+        image.take_if(|image| images.was_changed(image));
         if image.as_ref().is_some_and(|image| !image.is_readable()) {
             misses.set(misses.get().wrapping_add(1));
-            image.take_if(|_| misses.get().is_power_of_two());
+            image.take_if(|_| misses.get().is_power_of_two() || misses.get() % MAX_MISSES == 0);
         }
         let at = MappedAt {
             tid,
@@ -55,9 +65,32 @@ impl Mapping {
         self.file.image.borrow().clone()
     }
 
+    /// Looks whether this anonymous memory of the live thread `tid` holds trampolines.
+    pub fn look_for_trampolines(&self, tid: u32) {
+        let read = || Some((self.start, Trampolines::read(tid, self.start..self.end)?));
+        self.file.trampolines.get_or_init(read);
+    }
+
+    /// Those that were found.
+    pub fn trampolines(&self) -> Option<Trampolines> {
+        let (start, trampolines) = (*self.file.trampolines.get()?)?;
+        (start == self.start).then_some(trampolines)
+    }
+
     /// False for anonymous memory.
     pub fn has_file(&self) -> bool {
         self.file.key.has_image()
+    }
+
+    /// Whether a JIT may have put the code there: it is not that of an ELF file. `image` is its own.
+    pub fn may_be_generated(&self, image: &Image) -> bool {
+        image.elf().is_none()
+            && (image.is_readable() || !self.has_file() || self.file.key.is_memfd())
+    }
+
+    /// Whether it is of a live process's file, and no record told of it.
+    pub fn is_listed(&self) -> bool {
+        self.since == 0 && self.has_file()
     }
 
     /// The file offset that `address` maps.
@@ -90,16 +123,25 @@ impl AddressSpace {
         self.0.is_empty()
     }
 
+    /// Looks at all anonymous memory of a live thread, if it has Python.
+    pub fn look_for_trampolines(&self, tid: u32) {
+        let is_python =
+            |mapping: &Mapping| memchr::memmem::find(&mapping.file.key.path, b"python3");
+        if self.iter().any(|mapping| is_python(mapping).is_some()) {
+            let anonymous = self.iter().filter(|mapping| !mapping.has_file());
+            anonymous.for_each(|mapping| mapping.look_for_trampolines(tid));
+        }
+    }
+
+    pub(super) fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = &Mapping> {
+        let before_end = self.0.range(..range.end).rev().map(|(_, known)| known);
+        before_end.take_while(|known| known.end > range.start)
+    }
+
     /// Adds those parts of a mapping at which nothing is known to be.
     pub(super) fn insert_if_free(&mut self, mmap: &Mmap<'_>) {
         let end = mmap.start.saturating_add(mmap.len);
-        let overlapping = self
-            .0
-            .range(..end)
-            .rev()
-            .map(|(_, known)| known)
-            .take_while(|known| known.end > mmap.start);
-        let known: Vec<_> = overlapping.cloned().collect();
+        let known: Vec<_> = self.overlapping(&(mmap.start..end)).cloned().collect();
         self.insert(mmap);
         known.into_iter().for_each(|known| {
             let since = known.since;
@@ -113,12 +155,7 @@ impl AddressSpace {
         if start == end {
             return false;
         }
-        let key = FileKey {
-            path: mmap.path.into(),
-            device: mmap.device,
-            inode: mmap.inode,
-            build_id: mmap.build_id.into(),
-        };
+        let key = FileKey::of(mmap);
         let new = Mapping {
             start,
             end,
@@ -128,6 +165,7 @@ impl AddressSpace {
                 key,
                 image: RefCell::default(),
                 misses: Cell::new(0),
+                trampolines: OnceCell::new(),
             }),
         };
         self.place(new, mmap.time)
@@ -147,7 +185,8 @@ impl AddressSpace {
             replaced |=
                 old.file.key != new.file.key || is_file && old.offset_of(start) != new.offset;
             // A JIT keeps changing the protection of its pages, which makes them no different.
-            new.since = new.since.max(if old.has_file() { time } else { old.since });
+            let had_rules = old.has_file() || old.trampolines().is_some();
+            new.since = new.since.max(if had_rules { time } else { old.since });
             mappings.remove(&old.start);
             if old.end > end {
                 mappings.insert(

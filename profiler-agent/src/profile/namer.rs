@@ -1,5 +1,8 @@
 //! Turns threads and addresses into the indices of a profile.
 
+mod doubts;
+mod generated;
+
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -9,6 +12,8 @@ use crate::image::{Image, Images, Kernel, Module, Source};
 use crate::process::{Cgroups, Mapping, Process};
 use crate::record::{Sample, instructions};
 use crate::unwind::{End, Unwound};
+use doubts::Doubts;
+use generated::Generated;
 
 const UNKNOWN: &str = "[unknown]";
 
@@ -25,6 +30,8 @@ pub struct Namer {
     pub images: Images,
     pub kernel: Kernel,
     cgroups: Cgroups,
+    doubts: Doubts,
+    generated: Generated,
     /// The frame of each image and offset.
     frames: HashMap<(u32, u64), u32>,
     /// The function at each image and offset, and whether it starts there.
@@ -36,6 +43,8 @@ impl Namer {
         Self {
             profile: Profile::default(),
             kernel: Kernel::new(&source),
+            doubts: Doubts::default(),
+            generated: Generated::new(&source),
             images: Images::new(source),
             cgroups: Cgroups::default(),
             frames: HashMap::default(),
@@ -45,6 +54,8 @@ impl Namer {
 
     /// Hands over the profile and starts another.
     pub fn take(&mut self) -> Profile {
+        self.doubts.settle(&mut self.profile, unknown_frame);
+        self.generated.finish(&mut self.images, &mut self.profile);
         self.forget_addresses();
         std::mem::take(&mut self.profile)
     }
@@ -69,7 +80,7 @@ impl Namer {
         comm: Option<Arc<str>>,
         cgroup_id: Option<u64>,
     ) -> u32 {
-        let cgroup = cgroup_id.and_then(|id| self.cgroups.get(id));
+        let cgroup = cgroup_id.and_then(|id| self.cgroups.get(pid, id));
         let comm = comm
             .or_else(|| process.name.clone())
             .filter(|comm| !comm.is_empty())
@@ -100,26 +111,31 @@ impl Namer {
                 .function(self.profile.frames[frame as usize].function);
             WITHOUT_USER_STACK.contains(&&**function.0)
         };
-        if truncated && frames.iter().any(is_in) {
+        let has_user_frames = !(truncated && frames.iter().any(is_in));
+        if !has_user_frames {
             truncated = false;
         } else {
             for &(address, mapping) in &user.frames {
-                frames.push(self.mapped_frame(sample.task.tid, address, mapping));
+                frames.push(self.sampled_frame(sample, user.process, address, mapping));
             }
         }
         if frames.is_empty() {
-            frames.push(self.unknown_frame());
+            frames.push(unknown_frame(&mut self.profile));
         }
         let measure = Measure {
             name: sample.event.name.clone(),
             counts_time: sample.event.counts_time,
         };
-        Stack {
+        let stack = Stack {
             measure: self.profile.measures.insert_full(measure).0 as u32,
             owner,
             frames,
             truncated,
+        };
+        if has_user_frames {
+            self.doubts.note(sample, user, &stack);
         }
+        stack
     }
 
     /// The function at `offset` of an image, and whether it starts there.
@@ -128,7 +144,7 @@ impl Namer {
             return Some(known);
         }
         let image = self.images.get(image)?;
-        let function = image.function(offset);
+        let function = function_at(&self.images, image, offset);
         let found = (
             add_function(&mut self.profile, function.name, &image.module),
             function.start == Some(offset),
@@ -140,22 +156,42 @@ impl Namer {
     /// The frame at a user address of the thread `tid`.
     pub fn mapped_frame(&mut self, tid: u32, address: u64, mapping: Option<&Mapping>) -> u32 {
         let Some(mapping) = mapping else {
-            return self.unknown_frame();
+            return unknown_frame(&mut self.profile);
         };
         let image = mapping.image(tid, &mut self.images);
         self.user_frame(&image, mapping.offset_of(address))
     }
 
-    fn user_frame(&mut self, image: &Image, offset: u64) -> u32 {
-        let add = || {
-            add_frame(
-                &mut self.profile,
-                image.function(offset).name,
-                &image.module,
-                offset,
-            )
+    /// The same for a frame of a sample's stack, which may be in generated code.
+    fn sampled_frame(
+        &mut self,
+        sample: &Sample<'_>,
+        process: &Process,
+        address: u64,
+        mapping: Option<&Mapping>,
+    ) -> u32 {
+        let tid = sample.task.tid;
+        let generated = mapping.and_then(|mapping| {
+            let image = mapping.image(tid, &mut self.images);
+            let is_generated = mapping.may_be_generated(&image);
+            is_generated.then(|| (image, mapping.offset_of(address)))
+        });
+        let Some((image, offset)) = generated else {
+            return self.mapped_frame(tid, address, mapping);
         };
-        *self.frames.entry((image.id, offset)).or_insert_with(add)
+        self.generated.frame(
+            (sample, process, address),
+            &mut self.images,
+            &mut self.profile,
+            |profile| add_frame(profile, image.function(offset).name, &image.module, offset),
+        )
+    }
+
+    fn user_frame(&mut self, image: &Image, offset: u64) -> u32 {
+        *self.frames.entry((image.id, offset)).or_insert_with(|| {
+            let name = function_at(&self.images, image, offset).name;
+            add_frame(&mut self.profile, name, &image.module, offset)
+        })
     }
 
     pub fn kernel_frame(&mut self, address: u64) -> u32 {
@@ -169,16 +205,26 @@ impl Namer {
         }
         frame
     }
+}
 
-    fn unknown_frame(&mut self) -> u32 {
-        let module = Module {
-            path: UNKNOWN.into(),
-            build_id: "".into(),
-            is_kernel: false,
-            code_offset: 0,
-        };
-        add_frame(&mut self.profile, UNKNOWN.into(), &module, 0)
+fn unknown_frame(profile: &mut Profile) -> u32 {
+    let module = Module {
+        path: UNKNOWN.into(),
+        build_id: "".into(),
+        is_kernel: false,
+        code_offset: 0,
+    };
+    add_frame(profile, UNKNOWN.into(), &module, 0)
+}
+
+/// What was read from a file that has been overwritten may be of its new content.
+fn function_at(images: &Images, image: &Image, offset: u64) -> crate::image::Function {
+    let mut function = image.function(offset);
+    if !images.is_unchanged(image) {
+        function.name = format!("{}+{offset:#x}", image.module.file_name()).into();
+        function.start = None;
     }
+    function
 }
 
 fn add_function(profile: &mut Profile, name: Arc<str>, module: &Module) -> u32 {

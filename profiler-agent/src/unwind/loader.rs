@@ -4,9 +4,9 @@ use foldhash::HashMap;
 use profiler_ebpf::unwind::tables::*;
 use profiler_ebpf::unwind::{Arch, Kind, Rule};
 
-use super::{Store, chunk, mappings};
-use crate::image::Image;
-use crate::process::{Mapping, Process};
+use super::{Store, cfi, chunk, mappings};
+use crate::image::{Image, Images};
+use crate::process::{Mapping, Process, Trampolines};
 
 /// Rows are evicted this many at a time, oldest first. The largest chunk fits in it.
 const EVICTED_ROWS: u32 = ROW_COUNT / 4;
@@ -15,17 +15,24 @@ const EVICTED_ROWS: u32 = ROW_COUNT / 4;
 /// search of the tables was a quarter of the time that a recording of copied stacks took.
 const RECENT_RULES: usize = 1 << 12;
 
+/// What rules belong to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Code {
+    Image(u32),
+    Trampolines(Trampolines),
+}
+
 pub struct Loader {
     store: Store,
     /// The number of each image in the tables. Numbers are not reused, so old chunks just age out.
-    files: HashMap<u32, u32>,
+    files: HashMap<Code, u32>,
     last_file: u32,
     rules: HashMap<Rule, u16>,
     /// The first free row, which is even.
     next_row: u32,
     evictions: u32,
     /// Rules that are in the tables, by image and offset.
-    recent: HashMap<(u32, u64), Rule>,
+    recent: HashMap<(Code, u64), Rule>,
 }
 
 impl Loader {
@@ -42,17 +49,43 @@ impl Loader {
     }
 
     /// The rule at `offset` of `image`, which is loaded with its neighbours if need be.
-    pub fn rule(&mut self, arch: &Arch, image: &Image, offset: u64) -> Rule {
+    pub fn rule(&mut self, arch: &Arch, image: &Image, offset: u64, images: &Images) -> Rule {
+        self.rule_of(Code::Image(image.id), offset, |start| {
+            let rows = chunk::rows(arch, image, start);
+            if images.is_unchanged(image) {
+                rows
+            } else {
+                vec![(0, Rule::of(Kind::UNKNOWN))]
+            }
+        })
+    }
+
+    /// The same for a mapping of `trampolines`.
+    pub fn trampoline_rule(&mut self, arch: &Arch, trampolines: Trampolines, offset: u64) -> Rule {
+        self.rule_of(Code::Trampolines(trampolines), offset, |start| {
+            let rule = |at: u64| cfi::at_entry(arch, trampolines.pushed(start + at));
+            let mut rows: Vec<_> = (0..CHUNK_BYTES).map(|at| (at as u16, rule(at))).collect();
+            rows.dedup_by_key(|row| row.1);
+            rows
+        })
+    }
+
+    fn rule_of(
+        &mut self,
+        code: Code,
+        offset: u64,
+        rows: impl FnOnce(u64) -> Vec<(u16, Rule)>,
+    ) -> Rule {
         if offset >= MAX_EXTENT {
             return Rule::of(Kind::UNKNOWN);
         }
-        if let Some(&rule) = self.recent.get(&(image.id, offset)) {
+        if let Some(&rule) = self.recent.get(&(code, offset)) {
             return rule;
         }
-        let file = self.file(image.id);
+        let file = self.file(code);
         let rule = self.store.rule_in(file, offset).unwrap_or_else(|| {
             let start = offset - offset % CHUNK_BYTES;
-            self.load_chunk(chunk_key(file, start), &chunk::rows(arch, image, start));
+            self.load_chunk(chunk_key(file, start), &rows(start));
             self.store
                 .rule_in(file, offset)
                 .unwrap_or(Rule::of(Kind::UNKNOWN))
@@ -60,12 +93,12 @@ impl Loader {
         if self.recent.len() == RECENT_RULES {
             self.recent.clear();
         }
-        self.recent.insert((image.id, offset), rule);
+        self.recent.insert((code, offset), rule);
         rule
     }
 
     pub fn forget(&mut self, image: u32) {
-        self.files.remove(&image);
+        self.files.remove(&Code::Image(image));
         self.recent.clear();
     }
 
@@ -81,7 +114,7 @@ impl Loader {
         let mut words = [[NO_START; MAPPINGS as usize], [0; MAPPINGS as usize]];
         let entries = mappings::select(&process.space, needed);
         for (index, entry) in entries.iter().enumerate() {
-            let file = entry.image.map_or(ANONYMOUS, |image| self.file(image));
+            let file = entry.code.map_or(ANONYMOUS, |code| self.file(code));
             (words[0][index], words[1][index]) = (
                 entry.start,
                 mapping_word(entry.end - entry.start, file, entry.offset),
@@ -124,14 +157,14 @@ impl Loader {
             .unwrap_or(0)
     }
 
-    fn file(&mut self, image: u32) -> u32 {
+    fn file(&mut self, code: Code) -> u32 {
         // With room to spare, so that the numbers of one process are all from one series.
         if self.last_file >= FILE_COUNT - 2 * MAPPINGS {
             (PROCESS_KEYS..process_index(0)).for_each(|index| self.store.set(index, 0));
             self.evict(0..ROW_COUNT);
             (self.files, self.last_file) = (HashMap::default(), ANONYMOUS);
         }
-        *self.files.entry(image).or_insert_with(|| {
+        *self.files.entry(code).or_insert_with(|| {
             self.last_file += 1;
             self.last_file
         })

@@ -2,6 +2,7 @@
 
 use profiler_ebpf::unwind::tables::{MAPPINGS, MAX_EXTENT};
 
+use super::loader::Code;
 use crate::process::{AddressSpace, Mapping};
 
 /// Pieces of JIT code that are closer than this count as one. A library that is loaded between them
@@ -13,8 +14,8 @@ pub struct Entry {
     pub start: u64,
     pub end: u64,
     pub offset: u64,
-    /// `None` for memory without a file.
-    pub image: Option<u32>,
+    /// `None` for memory that has no rules.
+    pub code: Option<Code>,
     pub since: u64,
 }
 
@@ -32,7 +33,13 @@ pub fn select<'a>(
             since,
             ..
         } = mapping;
-        let is_jit = !mapping.has_file();
+        let image = mapping
+            .opened_image()
+            .map(|image| (Code::Image(image.id), offset));
+        let trampolines = mapping
+            .trampolines()
+            .map(|found| (Code::Trampolines(found), 0));
+        let is_jit = !mapping.has_file() && trampolines.is_none();
         match entries.last_mut() {
             Some(last) if is_jit && follows_jit && start - last.end < JIT_GAP => {
                 (last.end, last.since) = (end, last.since.max(since))
@@ -41,14 +48,14 @@ pub fn select<'a>(
                 start,
                 end,
                 offset: 0,
-                image: None,
+                code: None,
                 since,
             }),
-            _ => entries.extend(mapping.opened_image().map(|image| Entry {
+            _ => entries.extend(trampolines.or(image).map(|(code, offset)| Entry {
                 start,
                 end,
                 offset,
-                image: Some(image.id),
+                code: Some(code),
                 since,
             })),
         }
@@ -62,7 +69,7 @@ pub fn select<'a>(
                 !needed
                     .iter()
                     .any(|start| (entry.start..entry.end).contains(start)),
-                entry.image.is_none(),
+                entry.code.is_none(),
             )
         });
         entries.truncate(MAPPINGS as usize);

@@ -18,7 +18,7 @@ use profiler_ebpf::unwind::{Arch, Kind, Memory, Rule};
 pub use store::Store;
 
 use crate::image::Images;
-use crate::process::{Mapping, Process};
+use crate::process::{Mapping, Process, wall_time};
 use crate::record::{Rest, Sample};
 use loader::Loader;
 
@@ -41,6 +41,8 @@ pub struct Unwound<'a> {
     pub frames: Vec<(u64, Option<&'a Mapping>)>,
     /// Why there are no more.
     pub end: End,
+    /// The process that they are of.
+    pub process: &'a Process,
 }
 
 /// Unwinds the samples of one stream.
@@ -63,10 +65,14 @@ impl Unwinder {
         process: &'a Process,
         images: &mut Images,
     ) -> Unwound<'a> {
+        if let Some(time) = wall_time(sample) {
+            images.sampled(sample.task, time);
+        }
         let stack = &sample.user_stack;
         let mut unwound = Unwound {
             frames: Vec::with_capacity(stack.frames.len()),
             end: stack.end.unwrap_or(End::Root),
+            process,
         };
         let mut verify = || {
             for address in crate::record::instructions(stack.frames) {
@@ -107,6 +113,8 @@ impl Unwinder {
                     .has_file()
                     .then(|| mapping.image(sample.task.tid, images))
             });
+            // eBPF would follow frame pointers through those that no sample has been in yet.
+            process.space.look_for_trampolines(sample.task.tid);
             self.loader.load_process(key, sample.time, process, needed);
         }
         unwound
@@ -149,13 +157,19 @@ impl Unwinder {
         images: &mut Images,
     ) -> Rule {
         if mapping.has_file() {
-            self.loader.rule(
-                arch,
-                &mapping.image(tid, images),
-                mapping.offset_of(address),
-            )
+            let image = mapping.image(tid, images);
+            self.loader
+                .rule(arch, &image, mapping.offset_of(address), images)
         } else {
-            Rule::of(Kind::FRAME_POINTER)
+            if images.is_live() && arch.call_pushes {
+                mapping.look_for_trampolines(tid);
+            }
+            mapping
+                .trampolines()
+                .map_or(Rule::of(Kind::FRAME_POINTER), |found| {
+                    self.loader
+                        .trampoline_rule(arch, found, address - mapping.start)
+                })
         }
     }
 }

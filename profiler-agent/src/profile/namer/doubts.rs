@@ -1,0 +1,74 @@
+//! Takes back the frames that were named by mappings from `/proc` which turn out to be too new.
+
+use std::rc::Rc;
+
+use crate::process::{Listed, wall_time};
+use crate::profile::{Profile, Stack, Weight};
+use crate::record::Sample;
+use crate::unwind::{End, TRUNCATIONS, Unwound};
+
+/// Only the first samples of a process that was already running are in doubt.
+const MAX_DOUBTS: usize = 1 << 14;
+
+struct Doubt {
+    stack: Stack,
+    period: u64,
+    /// Each frame that `/proc` vouches for: its position in the stack, and its address.
+    frames: Vec<(usize, u64)>,
+    listed: Rc<Listed>,
+    /// When `/proc` was read, by the perf clock.
+    read_at: u64,
+}
+
+#[derive(Default)]
+pub struct Doubts(Vec<Doubt>);
+
+impl Doubts {
+    /// Notes `stack`, which ends in the frames of `user`, if its sample is older than its mappings.
+    pub fn note(&mut self, sample: &Sample<'_>, user: &Unwound<'_>, stack: &Stack) -> Option<()> {
+        let listed = user.process.listed.as_ref()?;
+        let delay = listed.read_at.duration_since(wall_time(sample)?).ok()?;
+        let first = stack.frames.len().checked_sub(user.frames.len())?;
+        let frames = (first..)
+            .zip(&user.frames)
+            .filter(|(_, (_, mapping))| mapping.is_some_and(|mapping| mapping.is_listed()))
+            .map(|(position, &(address, _))| (position, address));
+        (self.0.len() < MAX_DOUBTS).then(|| {
+            self.0.push(Doubt {
+                stack: stack.clone(),
+                period: sample.period,
+                frames: frames.collect(),
+                listed: Rc::clone(listed),
+                read_at: sample.time + delay.as_nanos() as u64,
+            })
+        })
+    }
+
+    /// Cuts each stack at its first frame in code that was replaced before `/proc` was read.
+    pub fn settle(&mut self, profile: &mut Profile, unknown: impl Fn(&mut Profile) -> u32) {
+        for doubt in std::mem::take(&mut self.0) {
+            let Doubt {
+                mut stack, period, ..
+            } = doubt;
+            let mut frames = doubt.frames.iter();
+            let wrong = frames.find(|frame| doubt.listed.was_replaced(frame.1, doubt.read_at));
+            let (Some(&(position, _)), Some(weight)) = (wrong, profile.stacks.get_mut(&stack))
+            else {
+                continue;
+            };
+            weight.samples -= 1;
+            weight.period = weight.period.saturating_sub(period);
+            if weight.samples == 0 {
+                profile.stacks.swap_remove(&stack);
+            }
+            let stale = TRUNCATIONS.iter().position(|cause| cause.0 == End::Stale);
+            if let Some(stale) = stale.filter(|_| !stack.truncated) {
+                profile.totals.truncated[stale] += 1;
+            }
+            stack.frames.truncate(position);
+            stack.frames.push(unknown(profile));
+            stack.truncated = true;
+            *profile.stacks.entry(stack).or_default() += Weight { samples: 1, period };
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! The names of generated code.
+
+mod maps;
+mod runtimes;
