@@ -50,6 +50,8 @@ pub struct FileKey {
     pub device: (u32, u32),
     /// Its inode, or 0.
     pub inode: u64,
+    /// What tells the files apart that have had this inode, or 0.
+    pub generation: u32,
     /// Its build ID, or nothing.
     pub build_id: Box<[u8]>,
 }
@@ -86,6 +88,7 @@ impl FileKey {
             path: if is_32_bit_vdso { VDSO_32 } else { mmap.path }.into(),
             device: mmap.device,
             inode: mmap.inode,
+            generation: mmap.generation,
             build_id: mmap.build_id.into(),
         }
     }

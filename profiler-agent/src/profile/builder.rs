@@ -69,6 +69,7 @@ impl<'a> Builder<'a> {
             }
             Record::Exit(task) => self.processes.exit(task),
             Record::Lost(count) => totals.lost = totals.lost.saturating_add(count),
+            Record::TraceInfo { .. } => self.processes.expect_trace(),
             Record::SidebandLost => self.processes.distrust(),
             _ => {}
         }
@@ -88,6 +89,7 @@ impl<'a> Builder<'a> {
         self.next_sweep = now + SWEEP_PERIOD;
         self.tracing.flush(&self.processes, &mut self.namer);
         self.processes.sweep();
+        self.namer.sweep();
         let mut forgotten = Vec::new();
         self.namer.images.sweep(|image| forgotten.push(image));
         if !forgotten.is_empty() {

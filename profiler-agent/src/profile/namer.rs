@@ -60,6 +60,11 @@ impl Namer {
         std::mem::take(&mut self.profile)
     }
 
+    /// Lets go of the JIT files of processes that are gone, after a last look at them.
+    pub fn sweep(&mut self) {
+        self.generated.sweep(&mut self.images, &mut self.profile);
+    }
+
     /// Empties the caches that are keyed by image ID.
     pub fn forget_addresses(&mut self) {
         self.frames.clear();

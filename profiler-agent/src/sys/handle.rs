@@ -35,3 +35,18 @@ pub fn open_cgroup(mount: BorrowedFd<'_>, id: u64) -> io::Result<OwnedFd> {
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(checked(fd as libc::c_int)?) })
 }
+
+/// What tells `file` from others that have had its inode, where the file system says.
+pub fn inode_generation(file: BorrowedFd<'_>) -> io::Result<u32> {
+    // The request's number is that of a `long`, and file systems write an `int`.
+    let mut generation: libc::c_long = 0;
+    // SAFETY: the kernel writes at most that variable.
+    checked(unsafe {
+        libc::ioctl(
+            file.as_raw_fd(),
+            libc::FS_IOC_GETVERSION,
+            &raw mut generation,
+        )
+    })?;
+    Ok(generation as u32)
+}

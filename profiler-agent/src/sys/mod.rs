@@ -8,7 +8,7 @@ mod perf_event;
 mod ring;
 mod shared;
 
-pub use handle::open_cgroup;
+pub use handle::{inode_generation, open_cgroup};
 pub use perf_event::PerfEvent;
 pub use ring::Ring;
 pub use shared::SharedMemory;

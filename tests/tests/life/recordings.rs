@@ -57,7 +57,7 @@ fn without_a_build_id_the_inode_decides() -> Result<()> {
             "{RECORD} --no-buildid --no-buildid-cache ./a 100000"
         ))?;
         assert_has(decode(folder, "nowhere", "")?, "a_inner");
-        run("mv a old; cp old a")?;
+        run("cp a old; rm a; cp old a")?;
         assert_has(decode(folder, "nowhere", "")?, "another inode");
         assert_has(decode(folder, "nowhere", "--symfs /")?, "a_inner");
         Ok(())

@@ -36,6 +36,7 @@ fn open(symfs: Option<&Path>, path: &Path) -> Rc<Image> {
         path: path.as_os_str().as_encoded_bytes().into(),
         device: (0, 0),
         inode: 0,
+        generation: 0,
         build_id: Box::default(),
     };
     images.resolve(

@@ -1,5 +1,6 @@
 //! The files of a recording, which may be of another machine or from before an upgrade.
 
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -43,7 +44,10 @@ pub fn find_recorded(
 
 fn is_same_inode(key: &FileKey, found: &Found) -> bool {
     let inode = found.file.metadata().map(|file| file.ino());
-    key.inode == 0 || inode.is_ok_and(|inode| key.has_inode(inode))
+    // A linker deletes its output first, and often gets the same inode again.
+    let generation = crate::sys::inode_generation(found.file.as_fd());
+    let is_reused = key.generation != 0 && generation.is_ok_and(|now| now != key.generation);
+    key.inode == 0 || inode.is_ok_and(|inode| key.has_inode(inode)) && !is_reused
 }
 
 /// Where `perf record` and `perf archive` leave a copy of the file with `build_id`.

@@ -3,6 +3,7 @@
 mod code;
 mod schema;
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 use std::time::UNIX_EPOCH;
 
@@ -12,6 +13,7 @@ use indexmap::IndexSet;
 use prost::Message;
 
 use super::About;
+use crate::process::Placement;
 use crate::profile::{Owner, Profile};
 use code::Code;
 
@@ -19,7 +21,7 @@ use code::Code;
 pub use schema::Profile as Encoded;
 
 pub fn write(profile: &Profile, about: &About, out: &mut impl Write) -> io::Result<()> {
-    let mut strings = Strings(IndexSet::from([""]));
+    let mut strings = Strings(IndexSet::from(["".into()]));
     let mut message = schema::Profile::default();
     add_samples(profile, &mut strings, &mut message);
     if let Some((start, duration)) = about.time {
@@ -29,16 +31,20 @@ pub fn write(profile: &Profile, about: &About, out: &mut impl Write) -> io::Resu
             .as_nanos() as i64;
         message.duration_nanos = duration.as_nanos() as i64;
     }
-    message.string_table = strings.0.into_iter().map(str::to_owned).collect();
+    message.string_table = strings.0.into_iter().map(Cow::into_owned).collect();
     let mut gzip = GzEncoder::new(out, Compression::fast());
     gzip.write_all(&message.encode_to_vec())?;
     gzip.try_finish()
 }
 
-struct Strings<'a>(IndexSet<&'a str>);
+struct Strings<'a>(IndexSet<Cow<'a, str>>);
 
 impl<'a> Strings<'a> {
     fn index(&mut self, text: &'a str) -> i64 {
+        self.add(text.into())
+    }
+
+    fn add(&mut self, text: Cow<'a, str>) -> i64 {
         self.0.insert_full(text).0 as i64
     }
 
@@ -55,6 +61,12 @@ impl<'a> Strings<'a> {
             ("workload", Some(&owner.workload)),
             ("cgroup", owner.cgroup.as_ref()),
         ];
+        let place = Placement::of(owner.cgroup.as_deref().unwrap_or_default());
+        let parts = [
+            ("unit", place.unit.map(Cow::from)),
+            ("container_id", place.container_id.map(Cow::from)),
+            ("pod_uid", place.pod_uid.map(Cow::from)),
+        ];
         let pid = schema::Label {
             key: self.index("pid"),
             str: 0,
@@ -62,11 +74,13 @@ impl<'a> Strings<'a> {
         };
         let texts = texts
             .into_iter()
+            .map(|(key, text)| (key, text.map(|text| Cow::from(&**text))))
+            .chain(parts)
             .filter_map(|(key, text)| Some((key, text?)));
         texts
             .map(|(key, text)| schema::Label {
                 key: self.index(key),
-                str: self.index(text),
+                str: self.add(text),
                 num: 0,
             })
             .chain([pid])
