@@ -44,7 +44,7 @@ impl Plan {
         let object = profiler_ebpf::objects::sampler()
             .context("sampling is not supported on this architecture")?;
         // Room for a few whole stacks, and more on a machine where many CPUs can miss at once.
-        let stack_bytes = (self.cpus.next_power_of_two() << 17).clamp(1 << 20, 8 << 20);
+        let stack_bytes = (self.cpus.next_power_of_two() << 17).clamp(2 << 20, 8 << 20);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .map_max_entries("CPUS", self.cpus)
