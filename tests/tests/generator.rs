@@ -262,7 +262,7 @@ fn what_cannot_be_logged_is_an_error() {
     }
     for (command, cause) in [
         (&["no-such-program"][..], "no program"),
-        (&["/etc/passwd"], "not a 64-bit ELF"),
+        (&["/etc/passwd"], "not an ELF"),
         (&["busybox", "false"], "exit status: 1"),
         (
             &["busybox", "sh", "-c", "(true); true"],

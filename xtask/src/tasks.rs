@@ -21,6 +21,7 @@ const TRACING: &[Package] = &[
     ("python3", "/usr/bin/python3"),
     ("xz-utils", "xz"),
     ("gzip", "gzip"),
+    ("g++", "g++"),
     ("time", "/usr/bin/time"),
 ];
 

@@ -1,6 +1,6 @@
 //! Basic blocks, as every architecture's classifier describes them.
 
-use super::{ImageId, Location, x86};
+use super::{ImageId, Location, Transfer, x86};
 
 /// An instruction set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -45,8 +45,14 @@ pub(super) enum Exit {
     Return,
     IndirectJump,
     IndirectCall,
-    /// A system call, a software interrupt, a return from either, or a change of code segment.
-    Far,
+    /// A jump that changes the code segment.
+    FarJump,
+    /// A system call or a software interrupt.
+    Trap,
+    /// A return from a system call or an interrupt.
+    TrapReturn,
+    /// A hypervisor's entry to its guest.
+    GuestEntry,
 }
 
 impl Exit {
@@ -56,6 +62,19 @@ impl Exit {
             self,
             Self::Fall | Self::Jump | Self::Call | Self::ZeroLengthCall
         )
+    }
+
+    /// What a sink is told of a branch that is taken this way.
+    #[inline]
+    pub fn transfer(self) -> Transfer {
+        match self {
+            Self::Fall | Self::Conditional | Self::Jump | Self::ZeroLengthCall => Transfer::Direct,
+            Self::Call | Self::IndirectCall => Transfer::Call,
+            Self::Return => Transfer::Return,
+            Self::IndirectJump | Self::FarJump => Transfer::Indirect,
+            Self::Trap | Self::GuestEntry => Transfer::Trap,
+            Self::TrapReturn => Transfer::Resume,
+        }
     }
 
     /// Whether leaving this way is a taken branch. Only a conditional exit depends on `atom`.

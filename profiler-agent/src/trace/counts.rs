@@ -35,7 +35,8 @@ pub enum Counted {
 }
 
 impl Counted {
-    fn count_mut(&mut self) -> &mut u64 {
+    /// How often it was done.
+    pub fn count_mut(&mut self) -> &mut u64 {
         let (Self::Instructions { count, .. }
         | Self::Call { count, .. }
         | Self::Jump { count, .. }) = self;

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::block::{Block, Exit, Isa, Shape};
 use super::strides::Strides;
 use super::views::View;
-use super::{CodeMemory, ImageId, Location, TraceError};
+use super::{CodeMemory, ImageId, Location, Step, TraceError};
 
 const PAGE: usize = 4096;
 
@@ -100,7 +100,11 @@ impl Node {
             Exit::Conditional => ([after, target], 1, 0),
             Exit::Return => ([Link::IMPOSSIBLE, Link::RETURN], 1, -1),
             Exit::IndirectCall => ([Link::IMPOSSIBLE; 2], u8::MAX, 1),
-            Exit::IndirectJump | Exit::Far => ([Link::IMPOSSIBLE; 2], u8::MAX, 0),
+            Exit::IndirectJump
+            | Exit::FarJump
+            | Exit::Trap
+            | Exit::TrapReturn
+            | Exit::GuestEntry => ([Link::IMPOSSIBLE; 2], u8::MAX, 0),
         };
         Self {
             next,
@@ -213,6 +217,19 @@ impl BlockGraph {
     #[inline]
     pub(super) fn address(&self, block: &Block, distance: i64) -> u64 {
         self.biases[block.section as usize].wrapping_add(block.location_at(distance).offset)
+    }
+
+    /// The step from the end of block `id` to `to`.
+    #[inline]
+    pub(super) fn step(&self, id: u32, to: u64, instructions: u64) -> Step {
+        let block = &self.blocks[id as usize];
+        Step {
+            from: self.address(block, block.last()),
+            to,
+            instructions,
+            bytes: block.shape.last_instruction_bytes,
+            transfer: block.shape.exit.transfer(),
+        }
     }
 
     /// Returns the block at `address`, if it was built.

@@ -37,4 +37,9 @@ pub trait CodeMemory {
     ///
     /// This may be a system call, so callers read whole pages and keep what they learn.
     fn read(&mut self, at: Location, into: &mut [u8]) -> usize;
+
+    /// Whether the trace's address filters, if it has any, take in `address`.
+    fn is_traced(&mut self, _address: u64) -> bool {
+        true
+    }
 }

@@ -20,4 +20,4 @@ pub use counts::{BlockCounts, Counted};
 pub use graph::BlockGraph;
 pub use memory::{CodeMapping, CodeMemory, ImageId, Location};
 pub use outcome::{Began, Outcome, Skip, TraceError};
-pub use sink::{Branches, Entry, Sink};
+pub use sink::{Branches, Entry, Sink, Step, Transfer};

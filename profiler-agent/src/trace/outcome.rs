@@ -111,7 +111,8 @@ impl Outcome {
         self.errors.iter().sum()
     }
 
-    pub(super) fn skip(&mut self, cause: Skip, bytes: usize) {
+    /// Counts bytes as skipped.
+    pub fn skip(&mut self, cause: Skip, bytes: usize) {
         self.skipped_bytes[cause as usize] += bytes as u64;
     }
 

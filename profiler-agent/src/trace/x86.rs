@@ -68,27 +68,26 @@ fn classify(instruction: &Instruction) -> Option<Exit> {
         }
         Mnemonic::Call if instruction.is_call_near_indirect() => Exit::IndirectCall,
         Mnemonic::Ret => Exit::Return,
-        Mnemonic::Jmp
-        | Mnemonic::Call
-        | Mnemonic::Retf
+        Mnemonic::Jmp => Exit::FarJump,
+        Mnemonic::Call
         | Mnemonic::Int
         | Mnemonic::Int1
         | Mnemonic::Int3
         | Mnemonic::Into
+        | Mnemonic::Syscall
+        | Mnemonic::Sysenter => Exit::Trap,
+        Mnemonic::Retf
         | Mnemonic::Iret
         | Mnemonic::Iretd
         | Mnemonic::Iretq
         | Mnemonic::Uiret
         | Mnemonic::Erets
         | Mnemonic::Eretu
-        | Mnemonic::Syscall
         | Mnemonic::Sysret
         | Mnemonic::Sysretq
-        | Mnemonic::Sysenter
         | Mnemonic::Sysexit
-        | Mnemonic::Sysexitq
-        | Mnemonic::Vmlaunch
-        | Mnemonic::Vmresume => Exit::Far,
+        | Mnemonic::Sysexitq => Exit::TrapReturn,
+        Mnemonic::Vmlaunch | Mnemonic::Vmresume => Exit::GuestEntry,
         // XBEGIN, UD2, VMCALL and the like: when they divert the program, an event reports it.
         _ => Exit::Fall,
     })

@@ -2,7 +2,7 @@
 
 use super::perf_data::{CPUS, Origin, Scope, Writer};
 use super::pt::{Cpu, Options, Position, Thread, Until};
-use super::{Branch, Log};
+use super::{Branch, Calls, Log};
 
 /// The process of the first log in every file. A second log has the next number.
 pub const PID: u32 = 4242;
@@ -16,6 +16,8 @@ pub struct Capture {
     pub branches: Vec<Branch>,
     /// The number of instructions that it decodes to.
     pub instructions: u64,
+    /// Which they are, by their numbers in their CPU's trace.
+    pub traced: Vec<std::ops::Range<u64>>,
     /// The number of overflows in the part that can be decoded.
     pub overflows: usize,
     /// The trace in each AUX sample.
@@ -31,9 +33,10 @@ impl Capture {
     }
 
     /// Expects what `cpu` has traced since `from`.
-    fn expect(&mut self, cpu: &Cpu, from: Position) {
+    pub(super) fn expect(&mut self, cpu: &Cpu, from: Position) {
         let trace = cpu.trace();
         self.branches.extend(&trace.branches[from.branches..]);
+        self.traced.push(from.instructions..trace.instructions);
         self.instructions += trace.instructions - from.instructions;
         self.overflows += trace.lost.len() - from.overflows;
     }
@@ -152,10 +155,14 @@ fn now(cpu: &Cpu) -> Origin {
 /// Begins the file of one thread, which `cpu` is about to run.
 fn thread_file(log: &Log, options: &Options, sample_size: Option<usize>, cpu: &mut Cpu) -> Writer {
     let mut writer = Writer::new(Scope::Thread(PID), options, sample_size);
+    start_thread(&mut writer, log, cpu);
+    writer
+}
+
+fn start_thread(writer: &mut Writer, log: &Log, cpu: &mut Cpu) {
     writer.exec(now(cpu), log);
     writer.itrace_start(now(cpu));
     cpu.switch_on(now(cpu).tsc + SWITCH_CYCLES);
-    writer
 }
 
 /// The time from a sideband record to the trace that follows it.
@@ -210,13 +217,48 @@ fn whole_thread(log: &Log, options: &Options, split_packets: bool) -> Capture {
 /// `perf record --per-thread --aux-sample`: each sample decodes from its first PSB, or goes on from
 /// the sample before if they share one.
 pub fn thread_samples(log: &Log, options: &Options, sampling: Sampling) -> Capture {
+    sampled_thread(log, options, sampling, false)
+}
+
+/// [`thread_samples`] with `-g`. Every return in `log` must match its call.
+pub fn thread_samples_with_stacks(log: &Log, options: &Options, sampling: Sampling) -> Capture {
+    sampled_thread(log, options, sampling, true)
+}
+
+/// `perf record --per-thread --snapshot`: the same windows as [`thread_samples`], in AUXTRACE records.
+pub fn thread_snapshots(log: &Log, options: &Options, sampling: Sampling) -> Capture {
     let (mut sampler, mut capture) = (Sampler::new(options, sampling), Capture::default());
-    let mut writer = thread_file(log, options, Some(sampling.size), &mut sampler.cpu);
+    let mut writer = Writer::new(Scope::Thread(PID), options, None);
+    writer.set_snapshot_mode();
+    start_thread(&mut writer, log, &mut sampler.cpu);
     let mut thread = Thread::new(log);
     while !thread.finished() {
         sampler.run(&mut thread);
         let window = sampler.sample(0, &mut capture);
-        writer.sample(now(&sampler.cpu), thread.ip(), &window);
+        let start = sampler.cpu.position().offset.saturating_sub(sampling.size);
+        writer.auxtrace(now(&sampler.cpu), start, &window);
+        writer.finished_round();
+    }
+    Capture {
+        file: writer.finish(),
+        samples: Vec::new(),
+        ..capture
+    }
+}
+
+fn sampled_thread(log: &Log, options: &Options, sampling: Sampling, stacks: bool) -> Capture {
+    let (mut sampler, mut capture) = (Sampler::new(options, sampling), Capture::default());
+    let mut writer = thread_file(log, options, Some(sampling.size), &mut sampler.cpu);
+    let (mut thread, mut calls) = (Thread::new(log), Calls::new(log));
+    if stacks {
+        writer.set_callchains();
+    }
+    while !thread.finished() {
+        sampler.run(&mut thread);
+        let window = sampler.sample(0, &mut capture);
+        let callers =
+            stacks.then(|| Vec::from_iter(calls.at(thread.executed()).iter().rev().copied()));
+        writer.sample(now(&sampler.cpu), thread.ip(), callers.as_deref(), &window);
         if sampler.random.u8(..4) == 0 {
             writer.finished_round();
         }
@@ -276,6 +318,7 @@ pub fn shared_cpu_samples(logs: [&Log; 2], options: &Options, sampling: Sampling
                     ..now(&sampler.cpu)
                 },
                 thread.ip(),
+                None,
                 &window,
             );
         }

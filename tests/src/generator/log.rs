@@ -36,7 +36,7 @@ pub enum Exit {
     IndirectCall,
     /// A return.
     Return,
-    /// An entry to the kernel, which comes back to the next instruction.
+    /// An entry to the kernel, which comes back to the next instruction unless a signal begins or ends.
     Syscall,
 }
 
@@ -74,10 +74,10 @@ impl Block {
     /// Whether the block's code allows `next` to follow it.
     pub(super) fn leads_to(&self, next: u64) -> bool {
         match self.exit {
-            Exit::Fall | Exit::Syscall => next == self.end,
+            Exit::Fall => next == self.end,
             Exit::Conditional(target) => next == self.end || next == target,
             Exit::Jump(target) | Exit::Call(target) => next == target,
-            Exit::IndirectJump | Exit::IndirectCall | Exit::Return => true,
+            Exit::IndirectJump | Exit::IndirectCall | Exit::Return | Exit::Syscall => true,
         }
     }
 }
@@ -87,6 +87,8 @@ impl Block {
 pub struct Log {
     /// The executable mappings, the program's own first.
     pub mappings: Vec<Mapping>,
+    /// 32 or 64.
+    pub(super) bitness: u32,
     pub(super) blocks: Vec<Block>,
     /// Indexes into `blocks`, in order of execution.
     pub(super) path: Vec<u32>,
@@ -148,6 +150,26 @@ impl Log {
         branches.flatten()
     }
 
+    /// The log of the same run with all code `distance` bytes higher, modulo 2^64.
+    pub fn moved(mut self, distance: u64) -> Log {
+        let starts = self.mappings.iter_mut().map(|mapping| &mut mapping.start);
+        let in_blocks = self.blocks.iter_mut().flat_map(|block| {
+            let target = match &mut block.exit {
+                Exit::Conditional(to) | Exit::Jump(to) | Exit::Call(to) => Some(to),
+                _ => None,
+            };
+            block
+                .addresses
+                .iter_mut()
+                .chain([&mut block.end])
+                .chain(target)
+        });
+        for address in starts.chain(in_blocks).chain([&mut self.next]) {
+            *address = address.wrapping_add(distance);
+        }
+        self
+    }
+
     /// The part of the log made of the blocks that begin within this range of instruction numbers.
     pub fn slice(&self, instructions: Range<u64>) -> Log {
         let position = |instruction: u64| {
@@ -162,6 +184,7 @@ impl Log {
         let (first, end) = (position(instructions.start), position(instructions.end));
         Log {
             mappings: self.mappings.clone(),
+            bitness: self.bitness,
             blocks: self.blocks.clone(),
             path: self.path[first..end].to_vec(),
             next: self.step(end).map_or(self.next, |(block, _)| block.start()),

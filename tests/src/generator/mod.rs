@@ -14,9 +14,11 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod calls;
 pub mod layout;
 pub mod lbr;
 mod log;
+pub mod machine;
 mod perf_data;
 pub mod programs;
 pub mod pt;
@@ -24,4 +26,6 @@ mod qemu;
 mod recording;
 mod x86;
 
+pub use calls::Calls;
 pub use log::{Block, Branch, Exit, Log, Mapping};
+pub use perf_data::nanoseconds;

@@ -1,8 +1,8 @@
 //! Writes perf.data files that hold Intel PT, after `tools/perf/Documentation/perf.data-file-format.txt`
 //! and `include/uapi/linux/perf_event.h` in Linux.
 
-use super::Log;
 use super::pt::{BUS_RATIO, MTC_PERIOD, Options, TSC_PER_CTC};
+use super::{Log, Mapping};
 
 const PT_PMU_TYPE: u32 = 8;
 const SOFTWARE_TYPE: u32 = 1;
@@ -20,6 +20,8 @@ const CONFIG_MTC_PERIOD_SHIFT: u64 = 14;
 
 /// IP, TID, TIME, CPU and IDENTIFIER.
 const SAMPLE_TYPE: u64 = 1 | 1 << 1 | 1 << 2 | 1 << 7 | 1 << 16;
+const SAMPLE_CALLCHAIN: u64 = 1 << 5;
+const CONTEXT_USER: u64 = -512i64 as u64;
 const SAMPLE_AUX: u64 = 1 << 20;
 /// `exclude_kernel`, `exclude_hv` and `sample_id_all`.
 const USER_ONLY: u64 = 1 << 5 | 1 << 6 | 1 << 18;
@@ -35,6 +37,7 @@ const RECORD_AUX: u32 = 11;
 const RECORD_ITRACE_START: u32 = 12;
 const RECORD_SWITCH: u32 = 14;
 const RECORD_SWITCH_CPU_WIDE: u32 = 15;
+const RECORD_TEXT_POKE: u32 = 20;
 const RECORD_FINISHED_ROUND: u32 = 68;
 const RECORD_ID_INDEX: u32 = 69;
 const RECORD_AUXTRACE_INFO: u32 = 70;
@@ -112,7 +115,8 @@ pub fn string(text: &[u8]) -> Vec<u8> {
     bytes
 }
 
-fn nanoseconds(tsc: u64) -> u64 {
+/// The perf time of `tsc`.
+pub fn nanoseconds(tsc: u64) -> u64 {
     TIME_ZERO + ((u128::from(tsc) * u128::from(TIME_MULT)) >> TIME_SHIFT) as u64
 }
 
@@ -195,6 +199,19 @@ impl Writer {
         writer
     }
 
+    /// Marks a new file as one of `perf record --snapshot`.
+    pub fn set_snapshot_mode(&mut self) {
+        const WORDS_FROM_END: usize = 9;
+        let at = self.data.len() - 8 * WORDS_FROM_END;
+        self.data[at] = 1;
+    }
+
+    /// Says that AUX samples have a stack.
+    pub fn set_callchains(&mut self) {
+        let sample_type = SAMPLE_TYPE | SAMPLE_AUX | SAMPLE_CALLCHAIN;
+        self.attrs[Event::Sampler as usize][24..32].copy_from_slice(&words(&[sample_type]));
+    }
+
     /// Begins a file without trace, whose samples of `cycles` also have the fields `sample_type`.
     pub fn of_branch_stacks(scope: Scope, sample_type: u64, branch_sample_type: u64) -> Self {
         let mut cycles = attr(0, 0, USER_ONLY, None);
@@ -265,10 +282,31 @@ impl Writer {
 
     /// A process starts the program of `log`, and maps all its code at once.
     pub fn exec(&mut self, at: Origin, log: &Log) {
-        let task = pair(at.pid, at.pid);
-        let comm = [words(&[task]), string(log.comm().as_bytes())].concat();
+        self.exec_unmapped(at, log);
+        self.map(at, &log.mappings);
+    }
+
+    /// A process starts the program of `log`.
+    pub fn exec_unmapped(&mut self, at: Origin, log: &Log) {
+        let comm = [
+            words(&[pair(at.pid, at.pid)]),
+            string(log.comm().as_bytes()),
+        ]
+        .concat();
         self.sideband(RECORD_COMM, MISC_COMM_EXEC, &comm, Event::Tracking, at);
-        for mapping in &log.mappings {
+    }
+
+    /// The kernel replaces some of its own code.
+    pub fn text_poke(&mut self, at: Origin, address: u64, old: &[u8], new: &[u8]) {
+        let lengths = [old, new].map(|code| (code.len() as u16).to_le_bytes());
+        let mut body = [&words(&[address]), lengths.as_flattened(), old, new].concat();
+        body.resize(body.len().next_multiple_of(8), 0);
+        self.sideband(RECORD_TEXT_POKE, 0, &body, Event::Tracking, at);
+    }
+
+    pub fn map(&mut self, at: Origin, mappings: &[Mapping]) {
+        let task = pair(at.pid, at.pid);
+        for mapping in mappings {
             use std::os::unix::fs::MetadataExt;
             let file = mapping.path.metadata();
             let (device, inode) = file.map_or((0, 0), |file| (file.dev(), file.ino()));
@@ -362,17 +400,16 @@ impl Writer {
         self.data.resize(self.data.len() + size - trace.len(), 0);
     }
 
-    /// A sample at `ip` that carries `trace`.
-    pub fn sample(&mut self, at: Origin, ip: u64, trace: &[u8]) {
+    /// A sample at `ip` that carries `trace`. It has return addresses, innermost first, if
+    /// [`Self::set_callchains`] was called.
+    pub fn sample(&mut self, at: Origin, ip: u64, callers: Option<&[u64]>, trace: &[u8]) {
         let (id, time) = (id(Event::Sampler as usize, at.cpu), nanoseconds(at.tsc));
-        let fields = [
-            id,
-            ip,
-            pair(at.pid, at.pid),
-            time,
-            at.cpu.into(),
-            trace.len() as u64,
-        ];
+        let mut fields = vec![id, ip, pair(at.pid, at.pid), time, at.cpu.into()];
+        if let Some(callers) = callers {
+            fields.extend([callers.len() as u64 + 2, CONTEXT_USER, ip]);
+            fields.extend(callers);
+        }
+        fields.push(trace.len() as u64);
         self.record(RECORD_SAMPLE, MISC_USER, &[&words(&fields), trace].concat());
     }
 

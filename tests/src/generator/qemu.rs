@@ -14,10 +14,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use object::Endianness;
-use object::elf::{FileHeader64, PF_X, PT_LOAD};
+use object::elf::{FileHeader32, FileHeader64, PF_X, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
 
-use super::x86::Code;
+use super::x86::{Code, bitness};
 use super::{Block, Exit, Log, Mapping};
 
 pub const QEMU: &str = "qemu-x86_64";
@@ -25,16 +25,19 @@ const PAGE: u64 = 4096;
 const PIPE_BYTES: usize = 1 << 20;
 
 /// Logs `program` until it exits, or to the end of the block that reaches `limit` instructions.
-pub fn record(program: &Path, arguments: &[&str], limit: u64) -> Result<Log> {
+pub fn record(program: &Path, arguments: &[&str], limit: u64, must_succeed: bool) -> Result<Log> {
     // QEMU refuses other files without a word.
-    Elf::read(program).context("it is not a 64-bit ELF program")?;
+    let emulator = match bitness(&std::fs::read(program)?).context("it is not an ELF program")? {
+        32 => "qemu-i386",
+        _ => QEMU,
+    };
     let (reader, writer) = std::io::pipe()?;
     rustix::pipe::fcntl_setpipe_size(&reader, PIPE_BYTES)?;
     let errors = tempfile::NamedTempFile::new()?;
     // The shell gives the log a descriptor of its own, apart from what the program prints.
     let mut qemu = Command::new("/bin/sh")
         .args(["-c", r#"exec "$@" 9>&1 >/dev/null"#, "sh"])
-        .arg(super::recording::find(QEMU)?)
+        .arg(super::recording::find(emulator)?)
         .args(["-d", "in_asm,exec,nochain,page,strace", "-D", "/dev/fd/9"])
         .args(["-seed", "1", "-U", "PWD"])
         .arg(program)
@@ -56,7 +59,7 @@ pub fn record(program: &Path, arguments: &[&str], limit: u64) -> Result<Log> {
     let (log, end) = log?;
     let errors = std::io::read_to_string(File::open(errors.path())?).unwrap_or_default();
     ensure!(
-        end == End::Limit || status.success(),
+        end == End::Limit || status.success() || !must_succeed,
         "it ended with {status}\n{}",
         errors.trim()
     );
@@ -122,7 +125,7 @@ impl Parser {
                 line.starts_with(b"Trace 0:"),
                 "the program started a second thread"
             );
-            let start = memchr::memchr(b'/', &line).and_then(|at| line.get(at + 1..at + 17));
+            let start = line.split(|&byte| byte == b'/').nth(1);
             let start = hex(str::from_utf8(start.context("a short Trace line")?)?)?;
             if !self.execute(start)? {
                 break (start, End::Limit);
@@ -133,6 +136,7 @@ impl Parser {
         } = self;
         Ok((
             Log {
+                bitness: code.bitness,
                 mappings: code.mappings,
                 blocks,
                 path,
@@ -162,7 +166,7 @@ impl Parser {
             }
             ensure!(
                 previous.leads_to(start),
-                "control went from {:#x} to {start:#x}: signals and child processes cannot be logged",
+                "control went from {:#x} to {start:#x}: asynchronous signals cannot be logged",
                 previous.last()
             );
         }
@@ -266,11 +270,17 @@ struct Elf {
 
 impl Elf {
     fn read(path: &Path) -> Result<Self> {
-        let (path, endian) = (path.canonicalize()?, Endianness::Little);
-        let data = &std::fs::read(&path)?[..];
-        let header = FileHeader64::<Endianness>::parse(data)?;
+        let (path, data) = (path.canonicalize()?, std::fs::read(path)?);
+        match bitness(&data) {
+            Some(32) => Self::parse::<FileHeader32<_>>(path, &data),
+            _ => Self::parse::<FileHeader64<_>>(path, &data),
+        }
+    }
+
+    fn parse<Header: FileHeader<Endian = Endianness>>(path: PathBuf, data: &[u8]) -> Result<Self> {
+        let (header, endian) = (Header::parse(data)?, Endianness::Little);
         let mut elf = Self {
-            entry: header.e_entry(endian),
+            entry: header.e_entry(endian).into(),
             code: Vec::new(),
             interpreter: None,
         };
@@ -281,9 +291,9 @@ impl Elf {
             if segment.p_type(endian) == PT_LOAD && segment.p_flags(endian) & PF_X != 0 {
                 elf.code.push(Mapping {
                     path: path.clone(),
-                    start: segment.p_vaddr(endian),
-                    length: segment.p_filesz(endian),
-                    offset: segment.p_offset(endian),
+                    start: segment.p_vaddr(endian).into(),
+                    length: segment.p_filesz(endian).into(),
+                    offset: segment.p_offset(endian).into(),
                 });
             }
         }

@@ -23,8 +23,8 @@ const SOURCES: [&str; 4] = [
 
 impl Log {
     /// Runs `command` with no input and an almost empty environment, and logs it until it exits or
-    /// to the end of the block that reaches `limit` instructions. It must be an x86-64 ELF program
-    /// that stays one thread and takes no signal. A program that is not position-independent has
+    /// to the end of the block that reaches `limit` instructions. It must be an x86 ELF program
+    /// that stays one thread and takes signals only in system calls. A program that is not position-independent has
     /// its real addresses.
     ///
     /// The result is reused until the recorder, QEMU, a file named in `command` or a mapped file changes.
@@ -41,13 +41,19 @@ impl Log {
         if let Some(log) = load(&stored) {
             return Ok(log);
         }
-        let log = qemu::record(&program, arguments, limit)
+        let log = qemu::record(&program, arguments, limit, true)
             .with_context(|| format!("logging `{}`", command.join(" ")))?;
         // Renamed into place, since tests record side by side.
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         store(&log, &mut file)?;
         file.persist(stored)?;
         Ok(log)
+    }
+
+    /// [`Self::record`] of a command that may fail. The log is not kept.
+    pub fn record_to_any_end(command: &[&str]) -> Result<Log> {
+        let (program, arguments) = command.split_first().context("the command is empty")?;
+        qemu::record(&find(program)?, arguments, u64::MAX, false)
     }
 }
 
@@ -113,6 +119,7 @@ fn load(stored: &Path) -> Option<Log> {
             .copied()
             .map(u32::from_le_bytes)
             .collect(),
+        bitness: code.bitness,
         mappings: code.mappings,
         next,
     })

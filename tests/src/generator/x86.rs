@@ -1,4 +1,4 @@
-//! Reads x86-64 blocks from the files that a program has mapped.
+//! Reads x86 blocks from the files that a program has mapped.
 
 use std::ops::Range;
 
@@ -10,8 +10,19 @@ use super::{Block, Exit, Mapping};
 /// Executable mappings with the contents of their files.
 #[derive(Default)]
 pub struct Code {
+    /// 32 or 64, as the first file has it.
+    pub bitness: u32,
     pub mappings: Vec<Mapping>,
     files: Vec<Vec<u8>>,
+}
+
+/// The class of an ELF file: 32 or 64.
+pub fn bitness(file: &[u8]) -> Option<u32> {
+    match object::FileKind::parse(file).ok()? {
+        object::FileKind::Elf32 => Some(32),
+        object::FileKind::Elf64 => Some(64),
+        _ => None,
+    }
 }
 
 impl Code {
@@ -26,6 +37,9 @@ impl Code {
             mapping.start
         );
         let file = std::fs::read(&mapping.path).with_context(|| format!("reading {path}"))?;
+        if self.files.is_empty() {
+            self.bitness = bitness(&file).with_context(|| format!("{path} is not an ELF file"))?;
+        }
         self.files.push(file);
         self.mappings.push(mapping);
         Ok(())
@@ -51,7 +65,8 @@ impl Code {
         let bytes =
             bytes.with_context(|| format!("the code at {:#x} is in no file", range.start))?;
         let (mut addresses, mut exit, mut repeats) = (Vec::new(), Exit::Fall, false);
-        for instruction in Decoder::with_ip(64, bytes, range.start, DecoderOptions::NONE) {
+        for instruction in Decoder::with_ip(self.bitness, bytes, range.start, DecoderOptions::NONE)
+        {
             let (address, target) = (instruction.ip(), instruction.near_branch_target());
             ensure!(
                 exit == Exit::Fall,
@@ -62,7 +77,9 @@ impl Code {
             repeats = instruction.is_string_instruction()
                 && (instruction.has_rep_prefix() || instruction.has_repne_prefix());
             exit = match instruction.flow_control() {
-                _ if instruction.mnemonic() == Mnemonic::Syscall => Exit::Syscall,
+                _ if matches!(instruction.mnemonic(), Mnemonic::Syscall | Mnemonic::Int) => {
+                    Exit::Syscall
+                }
                 FlowControl::Next => Exit::Fall,
                 FlowControl::ConditionalBranch => Exit::Conditional(target),
                 FlowControl::UnconditionalBranch => Exit::Jump(target),

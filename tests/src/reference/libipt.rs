@@ -8,7 +8,8 @@ use std::sync::LazyLock;
 use anyhow::{Result, anyhow, bail};
 use libloading::Library;
 
-use crate::generator::Mapping;
+use crate::generator::pt::{BUS_RATIO, MTC_PERIOD, TSC_PER_CTC};
+use crate::generator::{Branch, Mapping};
 
 const PTE_EOS: c_int = 7;
 const PTS_EVENT_PENDING: c_int = 1;
@@ -21,6 +22,32 @@ struct Config {
     size: usize,
     begin: *const u8,
     end: *const u8,
+    callback_cpu_and_errata: [u64; 11],
+    crystal_to_tsc: [u32; 2],
+    mtc_period: u8,
+    nominal_ratio: u8,
+    padding_and_flags: [u8; 6],
+}
+
+impl Config {
+    /// Without `timing`, libipt does not work out the times of MTC and CYC packets.
+    fn new(trace: &[u8], timing: bool) -> Self {
+        let bounds = trace.as_ptr_range();
+        Self {
+            size: match timing {
+                true => size_of::<Self>(),
+                false => std::mem::offset_of!(Self, callback_cpu_and_errata),
+            },
+            begin: bounds.start,
+            end: bounds.end,
+            callback_cpu_and_errata: [0; 11],
+            crystal_to_tsc: [1, TSC_PER_CTC as u32],
+            mtc_period: MTC_PERIOD as u8,
+            nominal_ratio: BUS_RATIO,
+            // `keep_tcal_on_ovf`
+            padding_and_flags: [0, 0, 2, 0, 0, 0],
+        }
+    }
 }
 
 /// `struct pt_block`. `struct pt_insn` is smaller, and also begins with `ip`.
@@ -189,12 +216,7 @@ impl Image {
 
     /// Visits each item, and perhaps an empty one at the end. Any error but the end of the trace fails.
     fn decode(&mut self, layer: &Layer, trace: &[u8], mut visit: impl FnMut(&Item)) -> Result<()> {
-        let bounds = trace.as_ptr_range();
-        let config = Config {
-            size: size_of::<Config>(),
-            begin: bounds.start,
-            end: bounds.end,
-        };
+        let config = Config::new(trace, false);
         let (mut item, mut event, mut offset) = (Item::default(), Event::default(), 0);
         // SAFETY: the trace and the image outlive the decoder, which only reads the trace, and
         // libipt writes no more of an item or an event than the size that it is given.
@@ -222,6 +244,75 @@ impl Image {
         }
         Ok(())
     }
+}
+
+/// What a CPU ran from one start of tracing to the next.
+pub struct Stay {
+    /// The low 56 bits of the TSC at the start.
+    pub tsc: u64,
+    /// The taken branches. Starts are among them, but not stops, or the last before an overflow.
+    pub branches: Vec<Branch>,
+}
+
+/// Decodes the trace of a CPU that runs several programs. `choose` says which of `images` has the
+/// CPU at a time.
+pub fn stays(trace: &[u8], images: &[Image], choose: impl Fn(u64) -> usize) -> Result<Vec<Stay>> {
+    // `enum pt_event_type`, and `ptic_call` to `ptic_jump`.
+    const ENABLED: u32 = 0;
+    const DISABLED: u32 = 1;
+    const ASYNC_DISABLED: u32 = 2;
+    const OVERFLOW: u32 = 6;
+    const ALWAYS_TAKEN: std::ops::RangeInclusive<u32> = 2..=4;
+    let (api, config) = (images[0].api, Config::new(trace, true));
+    let layer = &api.instructions;
+    let (mut item, mut event, mut stays) = (Item::default(), Event::default(), Vec::<Stay>::new());
+    // The last instruction, and the address that would follow it without a branch.
+    let mut last: Option<(u64, u64)> = None;
+    // SAFETY: as in `Image::decode`.
+    let status = unsafe {
+        let decoder = Owned::new((layer.alloc)(&config), layer.free)?;
+        let mut status = (layer.sync_forward)(decoder.0);
+        while status >= 0 {
+            let (reached, next) = if status & PTS_EVENT_PENDING != 0 {
+                status = (layer.event)(decoder.0, &mut event, size_of::<Event>());
+                let [kind, tsc, _, _, _, address, ..] = event;
+                match kind as u32 {
+                    ENABLED | OVERFLOW => {
+                        api.check((layer.set_image)(decoder.0, images[choose(tsc)].image.0))?;
+                        let branches = vec![(0, address)];
+                        stays.push(Stay { tsc, branches });
+                        (None, None)
+                    }
+                    DISABLED => (None, None),
+                    ASYNC_DISABLED => (Some(address), None),
+                    _ => continue,
+                }
+            } else {
+                item.ip = 0;
+                status = (layer.next)(decoder.0, &mut item, size_of::<Item>());
+                // `struct pt_insn` has its class at byte 16, and its size at byte 35.
+                let class = item.isid_mode_iclass[0] as u32;
+                let after = item.ip + u64::from(item.rest[5]);
+                let after = if ALWAYS_TAKEN.contains(&class) {
+                    0
+                } else {
+                    after
+                };
+                (Some(item.ip).filter(|ip| *ip != 0), Some((item.ip, after)))
+            };
+            if let (Some((from, after)), Some(to), Some(stay)) = (last, reached, stays.last_mut())
+                && to != after
+            {
+                stay.branches.push((from, to));
+            }
+            last = next;
+        }
+        status
+    };
+    if status != -PTE_EOS {
+        api.check(status)?;
+    }
+    Ok(stays)
 }
 
 impl Api {

@@ -10,7 +10,9 @@ use crate::rig;
 
 fn script(file: &Path, itrace: &str, fields: &str) -> Result<String> {
     let mut perf = Command::new("perf");
-    perf.args(["script", "--force", "-G", itrace, "-F", fields, "-i"]);
+    perf.args([
+        "script", "--force", "-G", "--ns", itrace, "-F", fields, "-i",
+    ]);
     rig::output(perf.arg(file).env("PERF_CONFIG", "/dev/null"))
 }
 
@@ -40,6 +42,28 @@ pub fn decode(file: &Path) -> Result<Decoded> {
         }
     }
     Ok(Decoded { branches, errors })
+}
+
+/// A branch, with its thread and its time in nanoseconds.
+pub type Timed = (Branch, u32, u64);
+
+/// The branches of `perf script --itrace=b`, with threads and times.
+pub fn timed_branches(file: &Path) -> Result<Vec<Timed>> {
+    let parse = |line: &str| {
+        let (start, addresses) = line.split_once(':')?;
+        let (tid, time) = start.trim().split_once(' ')?;
+        let time = time.trim().replace('.', "").parse().ok()?;
+        Some((
+            parse_branch(&addresses.replace("=>", "")).ok()?,
+            tid.parse().ok()?,
+            time,
+        ))
+    };
+    let text = script(file, "--itrace=b", "tid,time,ip,addr")?;
+    let lines = text.lines();
+    lines
+        .map(|line| parse(line).with_context(|| format!("`{line}` is not a branch")))
+        .collect()
 }
 
 /// Reads a line that begins with two hexadecimal addresses.

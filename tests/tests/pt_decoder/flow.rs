@@ -33,6 +33,7 @@ pub fn program() -> Code {
         (0x1702, b"\xe8\xf9\xff\xff\xff"), // call 0x1700
         (0x1707, b"\xc3"),                 // ret
         (0x1800, b"\xe9\xfb\x7a\x00\x00"), // jmp 0x9300
+        (0x1a00, b"\x0f\x01\xc2"),         // vmlaunch
         (0x1901, b"\x0f\x04"),             // no instruction
     ])
 }
@@ -45,7 +46,7 @@ pub fn show(branches: &[(u64, u64)]) -> String {
 
 /// Checks the trace whole, cut in two at each byte, and with a graph that is flushed at each step.
 #[track_caller]
-fn check(code: &Code, packets: &str, branches: &str, errors: &[TraceError]) -> u64 {
+pub fn check(code: &Code, packets: &str, branches: &str, errors: &[TraceError]) -> u64 {
     let trace = assemble(packets);
     let whole = Decoding::of(code.clone(), &trace);
     assert_eq!(show(&whole.branches), branches);

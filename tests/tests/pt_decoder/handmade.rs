@@ -17,6 +17,8 @@ pub const BASE: u64 = 0x1000;
 pub struct Code {
     pub bytes: Vec<u8>,
     pub mappings: Vec<CodeMapping>,
+    /// The addresses that are traced.
+    pub filter: std::ops::Range<u64>,
 }
 
 impl Code {
@@ -27,7 +29,11 @@ impl Code {
             bytes[(address - BASE) as usize..][..instruction.len()].copy_from_slice(instruction);
         }
         let mappings = vec![Self::mapped_at(BASE)];
-        Self { bytes, mappings }
+        Self {
+            bytes,
+            mappings,
+            filter: 0..u64::MAX,
+        }
     }
 
     pub fn mapped_at(start: u64) -> CodeMapping {
@@ -49,6 +55,10 @@ impl CodeMemory for Code {
     fn read(&mut self, at: Location, into: &mut [u8]) -> usize {
         let mut rest = self.bytes.get(at.offset as usize..).unwrap_or_default();
         std::io::Read::read(&mut rest, into).expect("a slice can be read")
+    }
+
+    fn is_traced(&mut self, address: u64) -> bool {
+        self.filter.contains(&address)
     }
 }
 
@@ -79,6 +89,10 @@ fn packet(text: &str) -> Vec<u8> {
         ["psbend"] => vec![0x02, 0x23],
         ["ovf"] => vec![0x02, 0xf3],
         ["tsc", tsc] => with(&[0x19], number(tsc), 7),
+        ["tma", ctc, fast] => with(&[0x02, 0x73], number(ctc) | number(fast) << 24, 5),
+        ["mtc", ctc] => with(&[0x59], number(ctc), 1),
+        ["cbr", ratio] => with(&[0x02, 0x03], number(ratio), 2),
+        ["cyc", cycles] if number(cycles) < 32 => with(&[], number(cycles) << 3 | 3, 1),
         ["mode", "16"] => vec![0x99, 0x00],
         ["mode", "64"] => vec![0x99, 0x01],
         ["mode", "32"] => vec![0x99, 0x02],

@@ -1,10 +1,13 @@
 //! The Intel PT decoder against hand-built cases, real captures, real programs, perf and libipt.
 
+mod errata;
 mod flow;
 mod handmade;
 mod packets;
 mod programs;
+mod recovery;
 mod samples;
+mod time;
 
 use profiler_agent::trace::pt::Queue;
 use profiler_agent::trace::{

@@ -72,6 +72,7 @@ fn describe(packet: Packet) -> String {
         Tsc(tsc) => format!("TSC {tsc:#x}"),
         Mtc(ctc) => format!("MTC {ctc:#x}"),
         Tma { ctc, fast_counter } => format!("TMA CTC {ctc:#x} FC {fast_counter:#x}"),
+        CorruptTma => "corrupt TMA".into(),
         Cyc(cycles) => format!("CYC {cycles:#x}"),
         Cbr(ratio) => format!("CBR {ratio:#x}"),
         Pip { cr3, non_root } => format!("PIP {:#x} (NR={})", cr3 >> 5, u8::from(non_root)),

@@ -1,6 +1,6 @@
 //! How AUX samples join, and which parts of them are refused.
 
-use profiler_agent::trace::pt::{Timestamps, timestamps, widen_tsc};
+use profiler_agent::trace::pt::widen_tsc;
 use profiler_agent::trace::{Began, Skip};
 
 use crate::Decoding;
@@ -123,18 +123,6 @@ fn a_psb_is_found_after_bytes_that_look_like_its_start() {
         bytewise.stream(&[*byte]);
     }
     assert_eq!(show(&bytewise.branches), "1310>1000");
-}
-
-#[test]
-fn timestamps_are_found_across_pieces() {
-    let first = assemble("tsc 1, sync 1000 2, tsc 3");
-    let second = assemble("tnt T, tsc 4, sync 1000 5");
-    assert_eq!(Vec::from_iter(timestamps(&first)), [(8, 2), (43, 3)]);
-    assert_eq!(Vec::from_iter(timestamps(&second)), [(9, 5)]);
-    let mut scanner = Timestamps::default();
-    assert_eq!(scanner.scan(&first).count(), 2);
-    assert_eq!(Vec::from_iter(scanner.scan(&second[..28])), [(1, 4)]);
-    assert_eq!(Vec::from_iter(scanner.scan(&second[28..])), [(0, 5)]);
 }
 
 #[test]

@@ -1,111 +1,91 @@
-//! Runs trace through the decoder, and credits what it finds to threads and functions.
+//! Shares trace out among workers, and credits what they count to threads and functions.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use foldhash::HashMap;
 
+use super::code::{self, KERNEL};
+use super::owners::Thread;
+use super::parallel;
+use super::places::kernel_function;
+use super::worker::{Done, Job, Shared, Worker};
 use crate::image::Images;
-use crate::process::AddressSpace;
+use crate::profile::Traced;
 use crate::profile::namer::Namer;
-use crate::profile::{BranchListener, Traced};
-use crate::record::{Snapshot, TscClock};
-use crate::trace::pt::{Queue, widen_tsc};
-use crate::trace::{
-    Began, BlockCounts, BlockGraph, Branches, CodeMapping, CodeMemory, Counted, ImageId, Location,
-    Outcome, Sink,
-};
+use crate::trace::{Counted, ImageId, Location};
 
-/// The thread that a piece of trace belongs to.
-pub struct Thread<'a> {
-    pub tid: u32,
-    pub owner: u32,
-    pub space: &'a AddressSpace,
-}
+/// The workers for whole traces. Their number does not follow that of the cores, so neither does
+/// any result.
+const WORKERS: u32 = 16;
 
 #[derive(Default)]
-struct QueueState {
-    queue: Queue,
-    last_sample_time: u64,
+pub struct Decoder {
+    pub shared: Shared,
+    workers: BTreeMap<u32, Worker>,
 }
 
-#[derive(Clone, Copy)]
-enum Input<'a> {
-    Sample(&'a [u8], Option<u64>),
-    Stream(&'a [u8]),
-}
+impl Decoder {
+    /// Decodes an AUX sample. All share one worker, and so one graph.
+    pub fn sample(&mut self, job: &Job, thread: &Thread, images: &mut Images) -> Done {
+        let mut ask = |_, question| code::answer(question, thread, images, &self.shared.setup);
+        let worker = self.workers.entry(WORKERS).or_default();
+        worker.run(job, &self.shared, &mut ask)
+    }
 
-#[derive(Default)]
-pub struct Decoder<'a> {
-    graph: BlockGraph,
-    queues: HashMap<u32, QueueState>,
-    counts: BlockCounts,
-    /// Whose blocks `counts` holds.
-    counted_owner: u32,
-    /// Takes the place of `counts` if it is set.
-    pub branches: Option<&'a mut dyn BranchListener>,
-}
-
-impl Decoder<'_> {
-    /// Decodes the snapshot of a sample taken at `time`, leaving out any trace older than `since`.
-    pub fn snapshot(
+    /// Runs `jobs`, those of each queue in order, and returns what came of each.
+    pub fn run<'a>(
         &mut self,
-        queue: u32,
-        snapshot: &Snapshot<'_>,
-        time: u64,
-        since: Option<(TscClock, u64)>,
-        thread: &Thread<'_>,
-        namer: &mut Namer,
-    ) {
-        let since_tsc = since.map(|(clock, since)| clock.tsc(since));
-        let outcome = self.decode(
-            queue,
-            Input::Sample(snapshot.bytes, since_tsc),
-            thread,
-            namer,
+        jobs: impl Iterator<Item = (&'a Job, Option<&'a Rc<Thread>>)>,
+        images: &mut Images,
+    ) -> Vec<Done> {
+        let (mut shares, mut threads) = (BTreeMap::<u32, Vec<_>>::new(), HashMap::default());
+        let mut bytes = 0;
+        for (index, (job, thread)) in jobs.enumerate() {
+            self.workers.entry(job.queue % WORKERS).or_default();
+            shares
+                .entry(job.queue % WORKERS)
+                .or_default()
+                .push((index, job));
+            threads.extend(thread.map(|thread| (thread.serial, thread)));
+            bytes += job.bytes.len();
+        }
+        let workers = self.workers.iter_mut();
+        let mut tasks: Vec<_> = workers
+            .filter_map(|(number, worker)| Some((worker, shares.remove(number)?, Vec::new())))
+            .collect();
+        let shared = &self.shared;
+        parallel::for_each(
+            &mut tasks,
+            bytes,
+            |(worker, jobs, done), ask| {
+                let mut ask = |serial, question| ask((serial, question));
+                let jobs = jobs.iter();
+                done.extend(jobs.map(|(index, job)| (*index, worker.run(job, shared, &mut ask))));
+            },
+            |(serial, question)| code::answer(question, threads[&serial], images, &shared.setup),
         );
-        let last_time = std::mem::replace(
-            &mut self.queues.entry(queue).or_default().last_sample_time,
-            time,
-        );
-        let began = match (outcome.began, snapshot.clock) {
-            (Began::Continued, _) => last_time,
-            (Began::AtTsc(tsc), Some(clock)) => clock.time(widen_tsc(tsc, clock.tsc(time))),
-            _ => return,
-        };
-        *namer.profile.traced_ns.entry(thread.owner).or_default() += time.saturating_sub(began);
-    }
-
-    /// Decodes the next piece of a full trace.
-    pub fn stream(&mut self, queue: u32, bytes: &[u8], thread: &Thread<'_>, namer: &mut Namer) {
-        self.decode(queue, Input::Stream(bytes), thread, namer);
-    }
-
-    /// Says that what comes next in `queue` does not follow on.
-    pub fn gap(&mut self, queue: u32, namer: &mut Namer) {
-        namer.profile.totals.trace += self.queues.entry(queue).or_default().queue.gap();
+        let mut done: Vec<_> = tasks.into_iter().flat_map(|(_, _, done)| done).collect();
+        done.sort_by_key(|(index, _)| *index);
+        done.into_iter().map(|(_, done)| done).collect()
     }
 
     pub fn forget(&mut self, image: u32) {
-        self.graph.forget(ImageId(image));
+        for worker in self.workers.values_mut() {
+            worker.forget(ImageId(image));
+        }
     }
 
     /// Moves the counts of blocks to their functions.
     pub fn attribute(&mut self, namer: &mut Namer) {
-        self.counts.drain(&self.graph, |counted| {
-            let mut function = |at: Location| namer.function(at.image.0, at.offset);
-            let (function, traced) = match counted {
-                Counted::Instructions { at, count } => (
-                    function(at),
-                    Traced {
-                        calls: 0,
-                        instructions: count,
-                    },
-                ),
-                Counted::Call { to, count } => (
-                    function(to),
-                    Traced {
-                        calls: count,
-                        instructions: 0,
-                    },
-                ),
+        for (owner, counted) in self.workers.values_mut().flat_map(Worker::drain) {
+            let mut function = |at: Location| match at.image {
+                KERNEL => Some(kernel_function(at.offset, namer)),
+                image => namer.function(image.0, at.offset),
+            };
+            let (function, calls, instructions) = match counted {
+                Counted::Instructions { at, count } => (function(at), 0, count),
+                Counted::Call { to, count } => (function(to), count, 0),
                 // A jump to the start of another function is a tail call, or the end of a PLT stub.
                 Counted::Jump { from, to, count } => {
                     let callee = function(to).filter(|&(callee, is_start)| {
@@ -114,90 +94,15 @@ impl Decoder<'_> {
                                 .and_then(&mut function)
                                 .is_none_or(|(caller, _)| caller != callee)
                     });
-                    (
-                        callee,
-                        Traced {
-                            calls: count,
-                            instructions: 0,
-                        },
-                    )
+                    (callee, count, 0)
                 }
             };
             if let Some((function, _)) = function {
-                *namer
-                    .profile
-                    .traced
-                    .entry((self.counted_owner, function))
-                    .or_default() += traced;
+                *namer.profile.traced.entry((owner, function)).or_default() += Traced {
+                    calls,
+                    instructions,
+                };
             }
-        });
-    }
-
-    fn decode(
-        &mut self,
-        queue: u32,
-        input: Input<'_>,
-        thread: &Thread<'_>,
-        namer: &mut Namer,
-    ) -> Outcome {
-        if thread.owner != self.counted_owner {
-            self.attribute(namer);
-            self.counted_owner = thread.owner;
         }
-        let queue = &mut self.queues.entry(queue).or_default().queue;
-        let memory = &mut Memory {
-            thread,
-            images: &mut namer.images,
-        };
-        let outcome = match &mut self.branches {
-            Some(listener) => input.decode(
-                queue,
-                &mut self.graph,
-                memory,
-                &mut Branches(|from, to| listener.branch(from, to)),
-            ),
-            None => input.decode(queue, &mut self.graph, memory, &mut self.counts),
-        };
-        namer.profile.totals.trace += outcome;
-        outcome
-    }
-}
-
-impl Input<'_> {
-    fn decode(
-        self,
-        queue: &mut Queue,
-        graph: &mut BlockGraph,
-        memory: &mut Memory<'_>,
-        sink: &mut impl Sink,
-    ) -> Outcome {
-        match self {
-            Self::Sample(bytes, since_tsc) => queue.sample(bytes, since_tsc, graph, memory, sink),
-            Self::Stream(bytes) => queue.stream(bytes, graph, memory, sink),
-        }
-    }
-}
-
-struct Memory<'a> {
-    thread: &'a Thread<'a>,
-    images: &'a mut Images,
-}
-
-impl CodeMemory for Memory<'_> {
-    fn mapping(&mut self, address: u64) -> Option<CodeMapping> {
-        let mapping = self.thread.space.find(address)?;
-        let image = ImageId(mapping.image(self.thread.tid, self.images).id);
-        Some(CodeMapping {
-            start: mapping.start,
-            end: mapping.end,
-            image,
-            offset: mapping.offset,
-        })
-    }
-
-    fn read(&mut self, at: Location, into: &mut [u8]) -> usize {
-        self.images
-            .get(at.image.0)
-            .map_or(0, |image| image.read(at.offset, into))
     }
 }

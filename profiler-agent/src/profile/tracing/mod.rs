@@ -1,55 +1,122 @@
 //! Works out whose each piece of hardware trace is, and has it decoded.
+//!
+//! A whole trace goes through the [`backlog`], which asks [`owners`], to the [`lanes`]. An AUX
+//! sample is decoded at once. Both reach a [`worker`], whose steps go to the [`consumers`].
 
+mod backlog;
+mod calls;
+mod code;
+mod consumers;
 mod decoder;
+mod kcore;
+mod lanes;
 mod listener;
+mod owners;
+mod parallel;
+mod past;
+mod places;
 mod schedule;
-mod stretches;
+mod setup;
+mod stacks;
+mod tree;
+mod worker;
+
+use foldhash::HashMap;
 
 use super::Sampled;
 use super::namer::Namer;
 use crate::process::Processes;
-use crate::record::{Record, TaskId};
-use decoder::{Decoder, Thread};
+use crate::record::Record;
+use crate::trace::Began;
+use backlog::Backlog;
+use consumers::Consumers;
+use decoder::Decoder;
+use kcore::Kcore;
+use lanes::Lanes;
 pub use listener::BranchListener;
-use schedule::Schedule;
-use stretches::{Stretch, Stretches};
+use owners::Owners;
+use setup::Setup;
+use stacks::Stacks;
+use worker::{Conversion, Job, Kind};
+
+/// Where a file marks no rounds, this much trace is held at most.
+const MAX_HELD_BYTES: usize = 256 << 20;
 
 pub struct Tracing<'a> {
-    schedule: Schedule,
-    stretches: Stretches,
-    decoder: Decoder<'a>,
+    /// Whether the records are those of a recording with trace.
+    is_recorded: bool,
+    owners: Owners,
+    backlog: Backlog,
+    lanes: Lanes,
+    decoder: Decoder,
+    consumers: Consumers<'a>,
+    /// The time of each queue's last sample.
+    sample_times: HashMap<u32, u64>,
 }
 
 impl<'a> Tracing<'a> {
-    pub fn new(branches: Option<&'a mut dyn BranchListener>, _call_stacks: bool) -> Self {
+    pub fn new(branches: Option<&'a mut dyn BranchListener>, call_stacks: bool) -> Self {
         let mut decoder = Decoder::default();
-        decoder.branches = branches;
+        decoder.shared.wants_steps = branches.is_some() || call_stacks;
+        decoder.shared.wants_counts = branches.is_none();
         Self {
-            schedule: Schedule::default(),
-            stretches: Stretches::default(),
+            is_recorded: false,
+            owners: Owners::default(),
+            backlog: Backlog::default(),
+            lanes: Lanes::default(),
             decoder,
+            consumers: Consumers {
+                branches,
+                stacks: call_stacks.then(Stacks::default),
+            },
+            sample_times: HashMap::default(),
         }
     }
 
-    /// Takes any record but a sample.
+    /// Takes any record, before `processes` does.
     pub fn add(&mut self, record: &Record<'_>, processes: &Processes, namer: &mut Namer) {
+        if self.is_recorded {
+            self.owners.past.add(record, processes);
+        }
+        let (schedule, shared) = (&mut self.owners.schedule, &mut self.decoder.shared);
         match *record {
-            Record::Fork { task, parent, .. } => self.schedule.fork(task, parent),
-            Record::TracedThread(tid) => self.schedule.trace(tid),
-            Record::Switch { cpu, time, to } => self.schedule.switch(cpu, time, to),
-            Record::Trace(piece) => {
-                namer.profile.totals.trace_bytes += piece.bytes.len() as u64;
-                self.stretches.push(&piece);
-                if self.stretches.is_full() {
-                    self.add(&Record::Round, processes, namer);
+            Record::Fork { task, parent, .. } => schedule.fork(task, parent),
+            Record::TracedThread(tid) => schedule.trace(tid),
+            Record::Switch { cpu, time, to } => schedule.switch(cpu, time, to),
+            Record::TraceInfo {
+                kind,
+                words,
+                configs,
+            } => {
+                let Some(setup) = Setup::read(kind, words, configs) else {
+                    return;
+                };
+                (shared.setup, self.is_recorded) = (setup, true);
+                shared.kcore = namer.images.kcore().and_then(|path| {
+                    let warn =
+                        |error: &_| log::warn!("cannot use --kcore {}: {error:#}", path.display());
+                    Kcore::open(path).inspect_err(warn).ok()
+                });
+            }
+            Record::TextPoke {
+                time,
+                address,
+                old,
+                new,
+            } => {
+                if let Some(kcore) = &mut shared.kcore {
+                    kcore.patch(time, address, old, new);
                 }
             }
-            Record::TraceLost(position) => self.stretches.lost_at(position),
-            Record::Round => self
-                .stretches
-                .end_round()
-                .iter()
-                .for_each(|stretch| self.stretch(stretch, processes, namer)),
+            Record::Trace(piece) => {
+                let totals = &mut namer.profile.totals;
+                self.backlog.push(&piece, shared.setup.is_snapshot, totals);
+                if self.backlog.bytes() > MAX_HELD_BYTES {
+                    self.end_round(false, processes, namer);
+                }
+            }
+            Record::TraceLost(position) => self.backlog.lost_at(position),
+            Record::Round => self.end_round(false, processes, namer),
             _ => {}
         }
     }
@@ -66,44 +133,63 @@ impl<'a> Tracing<'a> {
         totals.aux_samples += 1;
         totals.trace_bytes += snapshot.bytes.len() as u64;
         // A CPU's buffer holds the trace of whatever ran there before, and an exec changes the code.
-        let shared = snapshot
-            .queue
-            .filter(|&queue| self.schedule.is_shared(queue));
-        let since = shared.map(|queue| {
+        let schedule = &self.owners.schedule;
+        let shared = snapshot.queue.filter(|&queue| schedule.is_shared(queue));
+        let since_tsc = shared.map(|queue| {
             let switched_in = snapshot
                 .switched_in
-                .or_else(|| self.schedule.switched_in(queue, sample.task))?;
-            Some((snapshot.clock?, switched_in.max(process.code_changed)))
+                .or_else(|| schedule.switched_in(queue, sample.task))?;
+            Some(snapshot.clock?.tsc(switched_in.max(process.code_changed)))
         });
-        match (snapshot.queue, since) {
-            (None, _) | (_, Some(None)) => {
-                totals.unowned_trace_bytes += snapshot.bytes.len() as u64
-            }
-            (Some(queue), since) => {
-                let thread = Thread {
-                    tid: sample.task.tid,
-                    owner,
-                    space: &process.space,
-                };
-                self.decoder.snapshot(
-                    queue.index,
-                    snapshot,
-                    sample.time,
-                    since.flatten(),
-                    &thread,
-                    namer,
-                );
-            }
+        let Some(queue) = snapshot.queue.filter(|_| since_tsc != Some(None)) else {
+            totals.unowned_trace_bytes += snapshot.bytes.len() as u64;
+            return;
+        };
+
+        let queue = queue.index;
+        let thread = self
+            .owners
+            .thread(sample.task, owner, process.space.clone());
+        let kcore = self.decoder.shared.kcore.as_ref();
+        let job = Job {
+            queue,
+            kind: Kind::Sample(since_tsc.flatten()),
+            piece: snapshot.bytes.into(),
+            bytes: 0..snapshot.bytes.len(),
+            thread: Some((thread.serial, owner)),
+            kernel_version: kcore.map_or(0, |kcore| kcore.version(sample.time)),
+            conversion: snapshot.clock.map(|clock| Conversion {
+                clock,
+                near: clock.tsc(sample.time),
+            }),
+        };
+        let done = self.decoder.sample(&job, &thread, &mut namer.images);
+        namer.profile.totals.trace += done.outcome;
+        if done.outcome.began != Began::Continued {
+            self.consumers.interrupt(Some(&thread), queue, false);
         }
+        self.consumers
+            .steps(&thread, queue, &done.steps, 0..done.steps.len(), namer);
+        if let Some(stacks) = &mut self.consumers.stacks {
+            stacks.anchor(&thread, queue, sampled.user, namer);
+        }
+
+        let last_time = self.sample_times.insert(queue, sample.time);
+        let began = match (done.outcome.began, job.conversion) {
+            (Began::Continued, _) => last_time.unwrap_or(sample.time),
+            (Began::AtTsc(tsc), Some(conversion)) => conversion.time(tsc),
+            _ => return,
+        };
+        *namer.profile.traced_ns.entry(owner).or_default() += sample.time.saturating_sub(began);
     }
 
     /// Puts all that has been taken into the profile.
     pub fn flush(&mut self, processes: &Processes, namer: &mut Namer) {
-        self.stretches
-            .finish()
-            .iter()
-            .for_each(|stretch| self.stretch(stretch, processes, namer));
+        self.end_round(true, processes, namer);
         self.decoder.attribute(namer);
+        if let Some(stacks) = &mut self.consumers.stacks {
+            stacks.flush(namer);
+        }
     }
 
     /// Says that the ID of an image is about to be reused. A flush comes first.
@@ -111,35 +197,20 @@ impl<'a> Tracing<'a> {
         self.decoder.forget(image);
     }
 
-    fn stretch(&mut self, stretch: &Stretch, processes: &Processes, namer: &mut Namer) {
-        let found = self
-            .thread_of(stretch, processes)
-            .and_then(|(task, time)| Some((task, processes.at(task.pid, time)?)));
-        if stretch.follows_gap || found.is_none() {
-            self.decoder.gap(stretch.queue.index, namer);
+    /// Decodes the trace whose records have been read, or else `all`.
+    fn end_round(&mut self, all: bool, processes: &Processes, namer: &mut Namer) {
+        let shared = &self.decoder.shared;
+        for stretch in self
+            .backlog
+            .release(all, shared, &mut self.owners, processes, namer)
+        {
+            self.lanes.push(stretch);
         }
-        let Some((task, process)) = found else {
-            namer.profile.totals.unowned_trace_bytes += stretch.bytes().len() as u64;
-            return;
+        let horizon = match self.lanes.bytes() > MAX_HELD_BYTES {
+            true => u64::MAX,
+            false => self.backlog.horizon(),
         };
-        let owner = namer.owner(task.pid, process, processes.thread_name(task.tid), None);
-        let thread = Thread {
-            tid: task.tid,
-            owner,
-            space: &process.space,
-        };
-        self.decoder
-            .stream(stretch.queue.index, stretch.bytes(), &thread, namer);
-    }
-
-    /// The thread that left `stretch`, and a time at which it had all the code in it.
-    fn thread_of(&self, stretch: &Stretch, processes: &Processes) -> Option<(TaskId, u64)> {
-        if self.schedule.is_shared(stretch.queue) {
-            return self
-                .schedule
-                .sole_task(stretch.queue, stretch.time.clone()?);
-        }
-        let end = stretch.time.as_ref().map_or(u64::MAX, |time| time.end);
-        Some((processes.task(stretch.queue.tid?), end))
+        self.lanes
+            .run(horizon, &mut self.decoder, &mut self.consumers, namer);
     }
 }

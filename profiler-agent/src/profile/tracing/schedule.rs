@@ -62,7 +62,8 @@ impl Schedule {
         let turns = self.cpus.get(&queue.cpu?)?;
         turns.back().filter(|turn| turn.task == Some(task))?;
         let is_harmless = |other: TaskId| {
-            other == task || queue.tid.is_some() && !self.leaves_trace(queue, other)
+            other == task
+                || queue.tid.is_some() && (other.tid == 0 || !self.is_traced(queue, other))
         };
         let own = turns
             .iter()
@@ -74,40 +75,31 @@ impl Schedule {
             .map(|turn| turn.start)
     }
 
-    /// The one task whose trace a stretch of `time` can hold, and when it last ran in it.
-    pub fn sole_task(&self, queue: AuxQueue, time: Range<u64>) -> Option<(TaskId, u64)> {
+    /// The tasks that can have left trace in `queue` during `time`, if that is known.
+    pub fn tasks(
+        &self,
+        queue: AuxQueue,
+        time: &Range<u64>,
+    ) -> Option<impl Iterator<Item = TaskId> + Clone> {
+        /// Less than a task takes to get from a switch to user space and back to the kernel.
+        const RESTART_NS: u64 = 1000;
         let turns = self.cpus.get(&queue.cpu?)?;
-        let mut first = turns
-            .partition_point(|turn| turn.start <= time.start)
-            .checked_sub(1);
-        let mut end = turns.partition_point(|turn| turn.start < time.end);
+        let after = |time| turns.partition_point(|turn| turn.start <= time);
+        let (mut first, mut end) = (after(time.start).checked_sub(1), after(time.end));
         if queue.tid.is_some() {
-            // Tracing restarts just before the switch-in is recorded, so a stretch may begin ahead of
-            // its task's turn, and reach into the turn of the next.
+            // Tracing restarts, with a timestamp, around the time that the switch-in is recorded.
             first = first.map_or(Some(0), |first| {
                 Some(first + usize::from(turns[first].task.is_none()))
             });
-            end = end.saturating_sub(1);
+            end = after(time.end.saturating_sub(RESTART_NS));
         }
-        let first = first?;
-        let leaves_trace = |task: &TaskId| self.leaves_trace(queue, *task);
-        let overlapping =
-            (first..end.max(first + 1).min(turns.len())).map(|index| (index, turns[index].task));
-        let mut tasks =
-            overlapping.filter_map(|(index, task)| Some((index, task.filter(leaves_trace)?)));
-        let (index, task) = tasks.next()?;
-        let last = tasks.try_fold(index, |_, (index, other)| (other == task).then_some(index))?;
-        Some((
-            task,
-            turns
-                .get(last + 1)
-                .map_or(time.end, |next| next.start.min(time.end)),
-        ))
+        let end = end.max(first? + 1).min(turns.len());
+        let tasks = turns.range(first?..end).filter_map(|turn| turn.task);
+        Some(tasks.filter(move |&task| self.is_traced(queue, task)))
     }
 
-    fn leaves_trace(&self, queue: AuxQueue, task: TaskId) -> bool {
-        task.tid != 0
-            && (queue.tid.is_none() || self.family.is_empty() || self.family.contains(&task.tid))
+    fn is_traced(&self, queue: AuxQueue, task: TaskId) -> bool {
+        queue.tid.is_none() || self.family.is_empty() || self.family.contains(&task.tid)
     }
 }
 
@@ -136,18 +128,22 @@ mod tests {
         schedule
     }
 
+    fn tasks(schedule: &Schedule, queue: AuxQueue, time: Range<u64>) -> Option<Vec<TaskId>> {
+        schedule.tasks(queue, &time).map(Iterator::collect)
+    }
+
     #[test]
-    fn a_stretch_that_two_tasks_share_has_no_owner() {
+    fn a_time_has_the_tasks_whose_turns_it_touches() {
         let schedule = schedule(&[
             (10, Some(A)),
             (20, Some(IDLE)),
             (30, Some(A)),
             (40, Some(B)),
         ]);
-        assert_eq!(schedule.sole_task(CPU_WIDE, 12..35), Some((A, 35)));
-        assert_eq!(schedule.sole_task(CPU_WIDE, 12..25), Some((A, 20)));
-        assert_eq!(schedule.sole_task(CPU_WIDE, 35..45), None);
-        assert_eq!(schedule.sole_task(CPU_WIDE, 5..15), None);
+        assert_eq!(tasks(&schedule, CPU_WIDE, 12..35), Some(vec![A, IDLE, A]));
+        assert_eq!(tasks(&schedule, CPU_WIDE, 35..45), Some(vec![A, B]));
+        assert_eq!(tasks(&schedule, CPU_WIDE, 40..40), Some(vec![B]));
+        assert_eq!(tasks(&schedule, CPU_WIDE, 5..15), None);
         assert_eq!(
             (
                 schedule.switched_in(CPU_WIDE, B),
@@ -159,9 +155,12 @@ mod tests {
 
     #[test]
     fn a_task_s_trace_may_start_before_its_switch_record() {
-        let schedule = schedule(&[(10, Some(A)), (20, None), (30, Some(B)), (40, None)]);
-        assert_eq!(schedule.sole_task(PER_TASK, 9..29), Some((A, 20)));
-        assert_eq!(schedule.sole_task(PER_TASK, 29..50), Some((B, 40)));
+        let schedule = schedule(&[(10, Some(A)), (2000, None), (3000, Some(B)), (8000, None)]);
+        assert_eq!(tasks(&schedule, PER_TASK, 9..2999), Some(vec![A]));
+        assert_eq!(tasks(&schedule, PER_TASK, 9..3100), Some(vec![A]));
+        assert_eq!(tasks(&schedule, PER_TASK, 2999..9000), Some(vec![B]));
+        // Between a task and its child, the kernel leaves the trace running.
+        assert_eq!(tasks(&schedule, PER_TASK, 9..7000), Some(vec![A, B]));
     }
 
     #[test]

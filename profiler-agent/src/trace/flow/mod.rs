@@ -4,14 +4,15 @@
 //! compressed return), targets of indirect branches, and addresses at which events struck.
 //! The walk goes no further than these prove, so it ends where perf's does.
 
+mod look;
 mod state;
 mod steps;
 
 use super::block::{Exit, Isa};
-use super::graph::{Edge, Link};
+use super::graph::Link;
 use super::strides::STRIDE_ATOMS;
-use super::views::{View, Views};
-use super::{BlockGraph, CodeMemory, Entry, Outcome, Sink, TraceError};
+use super::views::Views;
+use super::{BlockGraph, CodeMemory, Entry, Outcome, Sink, Step, TraceError, Transfer};
 use state::Laps;
 pub(super) use state::{Atoms, Flow};
 
@@ -33,6 +34,7 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
         sink: &'a mut S,
     ) -> Self {
         sink.follow(graph);
+        flow.reached.inspect(|&ticks| sink.time(ticks));
         Self {
             flow,
             graph,
@@ -45,6 +47,7 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
 
     /// Leaves the flow independent of the graph and the address space, which may both change.
     pub fn end(mut self) -> Outcome {
+        self.note(Transfer::Pause, 0, 0);
         self.settle_strides();
         self.flow.detach(self.graph);
         self.outcome
@@ -65,9 +68,50 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
 
     /// Reports a branch that no block ends in: an interrupt, or a start of tracing.
     #[inline]
-    pub fn report(&mut self, from: u64, to: u64) {
+    pub fn report(&mut self, transfer: Transfer, from: u64, to: u64) {
         self.outcome.branches += 1;
-        self.sink.branch(from, to);
+        self.note(transfer, from, to);
+    }
+
+    /// Tells the sink of a step that no block ends in.
+    #[inline]
+    pub fn note(&mut self, transfer: Transfer, from: u64, to: u64) {
+        self.sink.step(Step {
+            from,
+            to,
+            instructions: self.outcome.instructions,
+            bytes: 0,
+            transfer,
+        });
+    }
+
+    /// Sets the time of the packets that follow. The sink learns of it once the walk reaches one.
+    pub fn set_time(&mut self, ticks: Option<u64>) {
+        self.flow.now = ticks;
+    }
+
+    /// Whether the sink has the time of the packets being read.
+    #[inline]
+    pub fn is_on_time(&self) -> bool {
+        !S::WANTS_TIME || self.flow.now == self.flow.reached
+    }
+
+    /// Says that the walk has reached the packet being read.
+    #[inline]
+    pub fn tick(&mut self) {
+        if !self.is_on_time() {
+            self.flow.reached = self.flow.now;
+            self.flow.now.inspect(|&ticks| self.sink.time(ticks));
+        }
+    }
+
+    /// Walks to the branch that the next atom is for, which has the time of the atom's packet.
+    pub fn approach(&mut self) -> Result<(), TraceError> {
+        if !self.is_on_time() {
+            self.run::<true>()?;
+            self.tick();
+        }
+        Ok(())
     }
 
     /// Notes that no return from a call made so far will be compressed.
@@ -75,10 +119,21 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
         self.flow.returns.forget();
     }
 
+    /// Whether the last mismatch was at a compressed return that the walk has no call for.
+    pub fn lacked_a_call(&self) -> bool {
+        self.flow.returns.ran_out
+    }
+
     /// Counts `error` and gives up the window.
     pub fn fail(&mut self, error: TraceError) {
         self.outcome.fail(error);
+        self.give_up();
+    }
+
+    /// Gives up the window.
+    pub fn give_up(&mut self) {
         self.outcome.cut_calls += self.flow.abandon();
+        self.note(Transfer::Lost, 0, 0);
     }
 
     /// Takes more atoms. They are walked later, in batches.
@@ -138,24 +193,31 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
         loop {
             let id = self.resolve()?;
             let block = self.graph.blocks[id as usize];
-            let address = |distance| self.flow.isa.wrap(self.graph.address(&block, distance));
-            let (last, taken) = (address(block.last()), address(block.target()));
+            let taken = self.address_in(&block, block.target());
+            // With address filters, a branch of any kind can leave the traced range. By erratum
+            // SKL014, the packet may lack the target of one that is direct and unconditional.
+            let leaves = match (block.shape.exit, target) {
+                (Exit::Jump | Exit::Call, None) => !self.memory.is_traced(taken),
+                (Exit::Jump | Exit::Call | Exit::ZeroLengthCall | Exit::Conditional, _) => {
+                    target == Some(taken)
+                }
+                _ => false,
+            };
+            if leaves {
+                self.tick();
+            }
             match block.shape.exit {
-                // With address filters, a branch of any kind can leave the traced range.
-                Exit::Conditional if target == Some(taken) => {
+                Exit::Conditional if leaves => {
                     self.count(id);
-                    self.report(last, taken);
-                    return Ok(());
+                    self.branched(id, taken);
                 }
-                exit if exit.is_direct() => {
-                    self.step(id);
-                    if exit != Exit::Fall && target == Some(taken) {
-                        return Ok(());
-                    }
-                    laps.check(taken, 0)?;
-                }
+                exit if exit.is_direct() => self.step(id),
                 _ => return self.leave(target.unwrap_or(0)).map(drop),
             }
+            if leaves {
+                return Ok(());
+            }
+            laps.check(taken, 0)?;
         }
     }
 
@@ -228,7 +290,7 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
     #[inline(always)]
     fn stride(&mut self) -> Result<(), TraceError> {
         // Short runs of atoms come from branchy code, whose many paths would only churn the cache.
-        if S::WANTS_BRANCHES || self.flow.atoms.count < 4 * STRIDE_ATOMS {
+        if S::WANTS_STEPS || self.flow.atoms.count < 4 * STRIDE_ATOMS {
             return Ok(());
         }
         steps::stride(self.flow, self.graph, self.sink, &mut self.outcome)
@@ -257,7 +319,7 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
         }
         self.flow.link = node.next[1];
         if node.exit != Exit::Fall {
-            self.report(self.graph.address(&block, block.last()), self.address());
+            self.branched(id, self.address());
         }
         if block.leaves_section {
             self.arrive(self.address(), node.exit);
@@ -271,7 +333,11 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
         let node = self.graph.nodes[link.0 as usize];
         match node.exit {
             Exit::IndirectCall => self.flow.returns.push(node.after),
-            Exit::IndirectJump | Exit::Far => {}
+            Exit::IndirectJump
+            | Exit::FarJump
+            | Exit::Trap
+            | Exit::TrapReturn
+            | Exit::GuestEntry => {}
             // Atoms are sent before the target of a return, never after it.
             Exit::Return if self.flow.atoms.count == 0 => {
                 self.outcome.cut_calls += u64::from(!self.flow.returns.pop());
@@ -279,13 +345,19 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
             _ => return Err(TraceError::Mismatch),
         }
         self.count(link.0);
-        self.outcome.branches += 1;
-        if S::WANTS_BRANCHES {
-            let block = &self.graph.blocks[link.0 as usize];
-            self.sink
-                .branch(self.graph.address(block, block.last()), target);
-        }
+        self.tick();
+        self.branched(link.0, target);
         Ok(node.exit)
+    }
+
+    /// Reports that block `id` branched to `target`.
+    #[inline(always)]
+    fn branched(&mut self, id: u32, target: u64) {
+        self.outcome.branches += 1;
+        if S::WANTS_STEPS {
+            let step = self.graph.step(id, target, self.outcome.instructions);
+            self.sink.step(step);
+        }
     }
 
     /// Moves to `address`, where `exit` led. Missing code is an error only once it has to be run.
@@ -308,78 +380,5 @@ impl<'a, M: CodeMemory, S: Sink> Walk<'a, M, S> {
             _ => return,
         };
         self.sink.entered(self.flow.link.0, by);
-    }
-
-    /// Returns the block at the current position, and links the edge that led there.
-    fn resolve(&mut self) -> Result<u32, TraceError> {
-        let link = self.flow.link;
-        if self.is_at_block() {
-            return Ok(link.0);
-        }
-        let edge = link.as_unlinked();
-        let source = edge.map(|(from, edge)| (from, edge, self.graph.blocks[from as usize]));
-        let flushes = self.outcome.graph_flushes;
-        let id = self.look_up(self.address())?;
-        let Some((from, edge, block)) = source else {
-            return Ok(id);
-        };
-        let reached = &self.graph.blocks[id as usize];
-        if edge == Edge::Target && block.leaves_section {
-            self.note_entry(block.shape.exit);
-        } else if self.outcome.graph_flushes == flushes
-            && reached.section == block.section
-            && reached.location() == block.location_at(edge.distance(&block))
-        {
-            self.graph.link(from, edge, id);
-        }
-        Ok(id)
-    }
-
-    /// Moves to `address` and returns its block, which is built if need be.
-    #[inline(never)]
-    fn look_up(&mut self, address: u64) -> Result<u32, TraceError> {
-        self.place(address);
-        self.keep_budget();
-        let view = self.view(address)?;
-        let id = match self.graph.find(&view, address) {
-            Some(id) => id,
-            None => {
-                let id = self.graph.build(&view, address, self.memory)?;
-                self.sink.follow(self.graph);
-                id
-            }
-        };
-        self.flow.link = Link(id);
-        Ok(id)
-    }
-
-    fn view(&mut self, address: u64) -> Result<View, TraceError> {
-        if let Some(view) = self.views.find(address) {
-            return Ok(view);
-        }
-        let view = View::at(address, self.flow.isa, self.graph, self.memory);
-        let view = view.ok_or(TraceError::MissingCode)?;
-        if !self.views.has_room_for(&view) {
-            self.drop_views();
-        }
-        self.graph.bind(&view);
-        self.views.add(view);
-        Ok(view)
-    }
-
-    /// A link has an address only as long as its section's view is kept.
-    fn drop_views(&mut self) {
-        self.flow.detach(self.graph);
-        self.views.clear();
-    }
-
-    fn keep_budget(&mut self) {
-        if self.graph.is_over_budget() {
-            self.drop_views();
-            self.settle_strides();
-            self.graph.flush();
-            self.sink.follow(self.graph);
-            self.outcome.graph_flushes += 1;
-        }
     }
 }

@@ -46,6 +46,8 @@ pub(super) struct Returns {
     pub depth: i64,
     /// The depth at and below which a return cannot be compressed.
     pub floor: i64,
+    /// Whether the walk failed at a return from the floor.
+    pub ran_out: bool,
 }
 
 impl Returns {
@@ -97,6 +99,10 @@ pub(in crate::trace) struct Flow {
     pub(super) atoms: Atoms,
     pub(super) returns: Returns,
     pub(super) isa: Isa,
+    /// The time of the packets being read.
+    pub(super) now: Option<u64>,
+    /// The time of the last packet that the walk has reached.
+    pub(super) reached: Option<u64>,
 }
 
 impl Default for Flow {
@@ -110,8 +116,11 @@ impl Default for Flow {
                 addresses: [0; Returns::SLOTS],
                 depth: 0,
                 floor: 0,
+                ran_out: false,
             },
             isa: Isa::default(),
+            now: None,
+            reached: None,
         }
     }
 }
@@ -123,6 +132,7 @@ impl Flow {
         self.atoms = Atoms::default();
         let open = std::mem::take(&mut self.returns.depth);
         self.returns.forget();
+        self.returns.ran_out = false;
         open as u64
     }
 

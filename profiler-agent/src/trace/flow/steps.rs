@@ -37,10 +37,9 @@ pub(super) fn race<const TO_BRANCH: bool, S: Sink>(
         link = flow.returns.follow(next, node.after, depth);
         depth += i64::from(node.depth);
 
-        if S::WANTS_BRANCHES && node.exit.branches(atom) && link != Link::IMPOSSIBLE {
-            let block = &graph.blocks[from.0 as usize];
+        if S::WANTS_STEPS && node.exit.branches(atom) && link != Link::IMPOSSIBLE {
             let to = flow.address_of(link, depth, graph);
-            sink.branch(graph.address(block, block.last()), to);
+            sink.step(graph.step(from.0, to, outcome.instructions + instructions));
         }
     }
     outcome.instructions += instructions;
@@ -88,6 +87,7 @@ fn stop(
     // Hundreds of nested calls overwrite the mark at the floor, so the depth is checked too.
     if link == Link::IMPOSSIBLE || depth < flow.returns.floor {
         outcome.branches -= u64::from(link == Link::IMPOSSIBLE);
+        flow.returns.ran_out = depth < flow.returns.floor;
         flow.returns.depth = depth.max(flow.returns.floor);
         return Err(TraceError::Mismatch);
     }

@@ -19,6 +19,11 @@ pub(super) trait Consumer {
         Ok(())
     }
 
+    /// Whether packets are being passed over, in search of an address to go on from.
+    fn is_lost(&self) -> bool {
+        false
+    }
+
     /// Learns of an error, its own or the framer's. The next packet is a PSB.
     fn fail(&mut self, error: TraceError);
 }
@@ -73,7 +78,7 @@ impl Framer {
                 None => outcome.decoded_bytes += length as u64,
             }
         };
-        let mut at = 0;
+        let (mut at, mut lost) = (0, 0);
         loop {
             if self.seeking.is_some() {
                 // Only the two bytes after the pattern show that it has ended.
@@ -87,7 +92,7 @@ impl Framer {
                 count(at, self.seeking.take());
                 self.parser = Parser::default();
             }
-            let Err(error) = self.deliver(bytes, &mut at, carried, consumer) else {
+            let Err(error) = self.deliver(bytes, &mut at, carried, &mut lost, consumer) else {
                 break;
             };
             consumer.fail(error);
@@ -98,16 +103,22 @@ impl Framer {
             at = at.saturating_sub(PSB.len() - 1);
         }
         count(bytes.len(), self.seeking);
+        let lost = outcome.decoded_bytes.min(lost as u64);
+        outcome.decoded_bytes -= lost;
+        outcome.skip(Skip::AfterError, lost as usize);
         self.carry = bytes[at..].to_vec();
         outcome
     }
 
     /// Passes on packets from `at`, which stops at the first that is incomplete or in error.
+    ///
+    /// `lost` counts the bytes of those that the consumer passed over.
     fn deliver(
         &mut self,
         bytes: &[u8],
         at: &mut usize,
         carried: usize,
+        lost: &mut usize,
         consumer: &mut impl Consumer,
     ) -> Result<(), TraceError> {
         loop {
@@ -122,6 +133,7 @@ impl Framer {
                 Ok((packet, length)) => {
                     consumer.packet(packet, at.saturating_sub(carried))?;
                     *at += length;
+                    *lost += length * usize::from(consumer.is_lost());
                     self.trailing_pads = match packet {
                         Packet::Pad => self.trailing_pads + 1,
                         _ => 0,

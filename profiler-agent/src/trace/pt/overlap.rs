@@ -2,7 +2,7 @@
 //!
 //! As in perf, two samples are joined only if they share a PSB.
 
-use super::psb::SyncPoint;
+use super::psb::{SyncPoint, sync_points};
 use super::time::ticks_between;
 
 /// Records are padded to a multiple of 8 bytes.
@@ -73,6 +73,29 @@ impl Tail {
             }
         }
         Overlap::Gap { new: sample.len() }
+    }
+}
+
+/// Turns successive copies of an overwrite buffer into consecutive pieces of trace.
+#[derive(Default)]
+pub struct Snapshots(Tail);
+
+impl Snapshots {
+    /// Returns where the new part of `snapshot` starts, and whether it follows on from the last.
+    pub fn join(&mut self, snapshot: &[u8]) -> (usize, bool) {
+        let points = sync_points(snapshot);
+        let Some(first) = points.first() else {
+            return (0, false);
+        };
+        let joined = match self.0.overlap(snapshot, &points) {
+            Overlap::Contained => return (snapshot.len(), true),
+            // The kernel ends a snapshot between packets, so its padding was read as PAD packets.
+            Overlap::Joined { end, .. } => (end, true),
+            Overlap::Gap { new } if new <= first.offset => (0, false),
+            Overlap::Gap { new } => (new, false),
+        };
+        self.0.keep(snapshot, &points);
+        joined
     }
 }
 

@@ -18,6 +18,11 @@ impl Ip {
         last & self.kept | self.bits
     }
 
+    /// Whether the address does not depend on the one before.
+    pub(super) fn is_whole(self) -> bool {
+        self.kept == 0
+    }
+
     /// Returns the length of the payload that follows `header`, unless its form is reserved.
     #[inline]
     pub(super) fn payload_bytes(header: u8) -> Option<usize> {
@@ -86,6 +91,8 @@ pub enum Packet {
         /// The TSC ticks since it ticked.
         fast_counter: u16,
     },
+    /// A TMA that erratum SKZ84 has corrupted, with the stray byte after it.
+    CorruptTma,
     /// Core cycles since the last such packet.
     Cyc(u64),
     /// The ratio of core to bus clock.
@@ -206,7 +213,7 @@ impl Parser {
         // The SDM's "Block Begin Packet" lists what may come between a block's items.
         match packet {
             Bbp { item_bytes, .. } => self.item_bytes = Some(item_bytes),
-            Pad | Bip { .. } | Tsc(_) | Tma { .. } | Mtc(_) | Cyc(_) | Cbr(_) => {}
+            Pad | Bip { .. } | Tsc(_) | Tma { .. } | CorruptTma | Mtc(_) | Cyc(_) | Cbr(_) => {}
             Fup(_) | Mnt(_) | ExStop { .. } | Pwre(_) | Pwrx(_) => {}
             _ => self.item_bytes = None,
         }
@@ -250,7 +257,15 @@ fn tnt(payload: u64) -> Result<Packet, Unparsed> {
     })
 }
 
+/// The OVF packet.
+pub(super) const OVF: [u8; 2] = [0x02, 0xf3];
+
 fn cyc(bytes: &[u8]) -> Parsed {
+    // By erratum SKD007, an OVF can take the place of all but the first byte. That looks like two
+    // short CYC packets in a row, which no processor sends.
+    if bytes[0] & 4 != 0 && bytes.get(1) == Some(&OVF[0]) && field(bytes, 2, 1)? as u8 == OVF[1] {
+        return Ok((Packet::Ovf, 1 + OVF.len()));
+    }
     let mut cycles = u64::from(bytes[0] >> 3);
     let mut more = bytes[0] & 4 != 0;
     let mut length = 1;
@@ -283,6 +298,7 @@ fn mode(payload: u8) -> Result<Packet, Unparsed> {
 /// Parses a packet whose first byte is 0x02.
 fn extended(bytes: &[u8]) -> Parsed {
     use Packet::*;
+    const TMA_RESERVED: u64 = 0xfe_00ff_0000;
     let opcode = field(bytes, 1, 1)? as u8;
     let fup = opcode & 0x80 != 0;
     match opcode {
@@ -310,6 +326,9 @@ fn extended(bytes: &[u8]) -> Parsed {
             kind: block as u8 & 0x1f,
             item_bytes: if block & 0x80 != 0 { 4 } else { 8 },
         }),
+        0x73 if field(bytes, 2, 5)? & TMA_RESERVED != 0 => {
+            with_payload(bytes, 2, 6, |_| CorruptTma)
+        }
         0x73 => with_payload(bytes, 2, 5, |payload| Tma {
             ctc: payload as u16,
             fast_counter: (payload >> 24) as u16 & 0x1ff,

@@ -1,9 +1,11 @@
 //! One AUX buffer's trace, as samples or as a stream.
 
-use super::decoder::{Decoder, Status};
+use super::clock::{Clock, Timing};
+use super::decoder::Decoder;
 use super::framer::Framer;
 use super::overlap::{Overlap, Tail};
 use super::psb::{PSB, SyncPoint, sync_points};
+use super::status::Status;
 use super::time::ticks_between;
 use crate::trace::flow::{Flow, Walk};
 use crate::trace::{Began, BlockGraph, CodeMemory, Outcome, Sink, Skip};
@@ -15,6 +17,7 @@ use crate::trace::{Began, BlockGraph, CodeMemory, Outcome, Sink, Skip};
 pub struct Queue {
     framer: Framer,
     status: Status,
+    clock: Clock,
     flow: Flow,
     previous: Tail,
     /// Whether decoding stopped where `previous` ends.
@@ -22,6 +25,14 @@ pub struct Queue {
 }
 
 impl Queue {
+    /// A queue whose MTC and CYC packets refine its time.
+    pub fn new(timing: Timing) -> Self {
+        Self {
+            clock: Clock::new(timing),
+            ..Self::default()
+        }
+    }
+
     /// Decodes the part of an AUX sample that the queue's previous sample did not hold.
     ///
     /// `since_tsc` is when the thread was last switched in. With it, only trace that is known to
@@ -98,6 +109,7 @@ impl Queue {
     ) -> Outcome {
         let mut decoder = Decoder {
             status: &mut self.status,
+            clock: &mut self.clock,
             walk: Walk::new(&mut self.flow, graph, memory, sink),
         };
         let mut outcome = self.framer.feed(bytes, &mut decoder);
@@ -111,6 +123,7 @@ impl Queue {
     pub fn gap(&mut self) -> Outcome {
         self.framer = Framer::default();
         self.status = Status::default();
+        self.clock.reset();
         self.previous.clear();
         self.is_open = false;
         let mut outcome = Outcome::default();

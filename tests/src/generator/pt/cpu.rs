@@ -8,6 +8,8 @@ use crate::generator::{Block, Exit, Log};
 
 /// Later than the 56 bits of a TSC packet can hold, so that decoders must restore the top byte.
 const FIRST_TSC: u64 = 0x0100_1234_0000_0000;
+/// perf adds cycles to a time as floating-point numbers, which are exact only below 2^53.
+const FIRST_TSC_WITH_CYC: u64 = FIRST_TSC % (1 << 53);
 /// perf estimates time at two cycles an instruction, and its estimate must not run ahead.
 const CYCLES_PER_INSTRUCTION: u64 = 3;
 const KERNEL_CYCLES: u64 = 1000;
@@ -41,6 +43,11 @@ impl<'a> Thread<'a> {
         self.log.step(self.step).is_none()
     }
 
+    /// The instructions that have been run or lost.
+    pub fn executed(&self) -> u64 {
+        self.executed
+    }
+
     /// The address of the next instruction.
     pub fn ip(&self) -> u64 {
         let step = self.log.step(self.step);
@@ -70,6 +77,7 @@ pub struct Cpu {
     /// PacketEn: the CPU is in user space.
     in_user: bool,
     mode_due: bool,
+    bitness: u32,
     /// `None` makes the next address a full one.
     last_ip: Option<u64>,
     tnt: u64,
@@ -84,6 +92,11 @@ pub struct Cpu {
 impl Cpu {
     /// A CPU that has traced nothing.
     pub fn new(options: &Options) -> Self {
+        let tsc = if options.cyc {
+            FIRST_TSC_WITH_CYC
+        } else {
+            FIRST_TSC
+        };
         let mut cpu = Self {
             options: Options {
                 mtc: options.mtc && options.tsc,
@@ -92,10 +105,11 @@ impl Cpu {
             },
             random: fastrand::Rng::with_seed(options.seed),
             trace: Trace::default(),
-            tsc: FIRST_TSC,
-            cyc_tsc: FIRST_TSC,
+            tsc,
+            cyc_tsc: tsc,
             in_user: false,
             mode_due: true,
+            bitness: 64,
             last_ip: None,
             tnt: NO_TNT,
             deferred: Vec::new(),
@@ -137,6 +151,9 @@ impl Cpu {
         (self.last_ip, self.mode_due) = (None, true);
         self.returns.clear();
         if !self.trace.bytes.is_empty() {
+            if self.options.cyc {
+                self.put(Packet::Cyc(0));
+            }
             self.timestamp();
         }
     }
@@ -144,6 +161,11 @@ impl Cpu {
     /// Lets time pass in the kernel.
     pub fn wait(&mut self) {
         self.elapse(KERNEL_CYCLES);
+    }
+
+    /// Stays in the kernel until `tsc`, with tracing switched on.
+    pub fn wait_until(&mut self, tsc: u64) {
+        self.elapse(tsc.saturating_sub(self.tsc));
     }
 
     /// Appends PAD packets until the trace is `offset` bytes long.
@@ -156,6 +178,7 @@ impl Cpu {
     /// Returns to `thread`, runs it, and interrupts it unless it is in a system call by then.
     pub fn run(&mut self, thread: &mut Thread, until: Until) {
         let began = thread.executed;
+        self.mode_due |= std::mem::replace(&mut self.bitness, thread.log.bitness) != self.bitness;
         while let Some((block, next)) = thread.log.step(thread.step) {
             let ip = block.addresses[thread.within];
             if !self.in_user {
@@ -240,7 +263,7 @@ impl Cpu {
         }
         self.wait();
         if std::mem::take(&mut self.mode_due) || self.noise(8) {
-            self.put(Packet::Mode64);
+            self.put(Packet::Mode(self.bitness));
         }
         self.ip_packet(IpPacket::TipPge, ip);
         self.trace.branches.push((0, ip));
@@ -279,7 +302,7 @@ impl Cpu {
         thread.step += lost;
         self.trace.lost.push(first..thread.executed);
         self.tsc += (thread.executed - first) * CYCLES_PER_INSTRUCTION;
-        self.cyc_tsc = self.tsc;
+        self.cyc();
         self.put(Packet::Overflow);
         self.returns.clear();
         self.last_ip = None;
@@ -296,6 +319,7 @@ impl Cpu {
         if !self.trace.bytes.is_empty() {
             self.cyc();
         }
+        self.cyc_tsc = self.tsc;
         let at = self.position();
         self.next_psb = at.offset + self.options.psb_period;
         self.put(Packet::Psb);
@@ -308,7 +332,7 @@ impl Cpu {
             self.put(Packet::ModeTsx);
         }
         if self.in_user {
-            self.put(Packet::Mode64);
+            self.put(Packet::Mode(self.bitness));
             self.address(IpPacket::Fup, ip);
         }
         self.mode_due = !self.in_user;

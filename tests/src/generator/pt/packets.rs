@@ -60,8 +60,8 @@ pub enum Packet {
     Ip(IpPacket, Compression, u64),
     /// TIP.PGD with its address suppressed, as on entering an untraced privilege level.
     TipPgd,
-    /// MODE.Exec for 64-bit code.
-    Mode64,
+    /// MODE.Exec for code of 32 or 64 bits.
+    Mode(u32),
     /// MODE.TSX outside any transaction.
     ModeTsx,
     Pip {
@@ -92,7 +92,8 @@ impl Packet {
             Self::Tnt(bits) => put(&[0x02, 0xa3], bits, 6),
             Self::Ip(kind, form, ip) => put(&[(form as u8) << 5 | kind as u8], ip, form.bytes()),
             Self::TipPgd => put(&[0x01], 0, 0),
-            Self::Mode64 => put(&[0x99, 0x01], 0, 0),
+            Self::Mode(64) => put(&[0x99, 0x01], 0, 0),
+            Self::Mode(_) => put(&[0x99, 0x02], 0, 0),
             Self::ModeTsx => put(&[0x99, 0x20], 0, 0),
             Self::Pip { cr3 } => put(&[0x02, 0x43], cr3 >> 5 << 1, 6),
             Self::Tsc(tsc) => put(&[0x19], tsc, 7),
