@@ -6,6 +6,7 @@ mod modules;
 mod perf;
 mod perf_output;
 mod scope;
+mod self_test;
 mod sharing;
 mod stacks;
 mod trace;
