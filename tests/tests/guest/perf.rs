@@ -57,7 +57,9 @@ fn decode(file: &Path) -> Result<(Vec<Branch>, Vec<Branch>)> {
     ensure!(branches.len() > 5000, "perf: {} branches", branches.len());
 
     let mut decode = Command::new(agent());
-    let ours = output(decode.args(["decode", "--format", "branches"]).arg(file))?;
+    // The guest's copy of the workload has another inode, and the files have no build IDs.
+    decode.args(["decode", "--symfs", "/", "--format", "branches"]);
+    let ours = output(decode.arg(file))?;
     let ours: Result<_> = ours.lines().map(perf::parse_branch).collect();
     Ok((ours?, branches))
 }
