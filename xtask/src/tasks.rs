@@ -17,6 +17,7 @@ const COMPILER: &[Package] = &[("gcc", "gcc"), ("libc6-dev", "/usr/include/stdli
 const TRACING: &[Package] = &[
     ("linux-perf", "perf"),
     ("libipt-dev", "/usr/include/intel-pt.h"),
+    ("libopencsd-dev", "/usr/include/opencsd/c_api"),
     ("qemu-user", "qemu-x86_64"),
     ("python3", "/usr/bin/python3"),
     ("xz-utils", "xz"),

@@ -35,7 +35,7 @@ impl Trace {
                 None
             }
             2 => Some("Intel BTS"),
-            3 => Some("CoreSight"),
+            3 => None,
             4 => Some("Arm SPE"),
             _ => Some("an unknown kind"),
         };

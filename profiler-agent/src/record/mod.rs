@@ -112,8 +112,15 @@ pub enum Record<'a> {
     },
     /// The next piece of a full trace.
     Trace(TracePiece<'a>),
-    /// Trace was lost at this position of some AUX buffer.
-    TraceLost(u64),
+    /// The kernel handed over a part of some AUX buffer.
+    Aux(AuxFragment),
+    /// The kernel gave a CPU's trace an ID, by which it is told apart in a shared buffer.
+    TraceSource {
+        /// The CPU.
+        cpu: u32,
+        /// `hw_id` of `AUX_OUTPUT_HW_ID`.
+        hardware_id: u64,
+    },
     /// The recorder has emptied each of its buffers once more.
     Round,
 }
@@ -150,6 +157,30 @@ pub struct Mmap<'a> {
     pub generation: u32,
     /// The file's build ID, or nothing.
     pub build_id: &'a [u8],
+}
+
+/// An `AUX` record.
+#[derive(Clone, Copy, Debug)]
+pub struct AuxFragment {
+    /// The position in the buffer's endless stream at which the trace ends.
+    pub end: u64,
+    /// Its length. In an overwrite buffer, less may have survived.
+    pub size: u64,
+    /// `PERF_AUX_FLAG_*` bits.
+    pub flags: u64,
+    /// When it ended.
+    pub time: u64,
+    /// Where, if the record says.
+    pub cpu: Option<u32>,
+    /// The task that was running then, if the record says.
+    pub task: Option<TaskId>,
+}
+
+impl AuxFragment {
+    /// Whether a full buffer stopped the trace at its end.
+    pub fn is_truncated(&self) -> bool {
+        self.flags & u64::from(perf_event_open_sys::bindings::PERF_AUX_FLAG_TRUNCATED) != 0
+    }
 }
 
 /// The payload of an `AUXTRACE` record.

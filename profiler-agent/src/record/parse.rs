@@ -2,7 +2,9 @@
 
 use perf_event_open_sys::bindings as abi;
 
-use super::{Address, ByteOrder, Cursor, Events, Layout, Malformed, Mmap, Record, TaskId};
+use super::{
+    Address, AuxFragment, ByteOrder, Cursor, Events, Layout, Malformed, Mmap, Record, TaskId,
+};
 
 /// `struct perf_event_header`.
 #[derive(Clone, Copy, Debug)]
@@ -175,8 +177,20 @@ impl Events {
             }
             abi::PERF_RECORD_AUX => {
                 let (offset, size, flags) = (fields.u64()?, fields.u64()?, fields.u64()?);
-                let lost = flags & u64::from(abi::PERF_AUX_FLAG_TRUNCATED) != 0;
-                lost.then_some(Record::TraceLost(offset.wrapping_add(size)))
+                // The offset in an overwrite buffer is that of the end.
+                let starts = flags & u64::from(abi::PERF_AUX_FLAG_OVERWRITE) == 0;
+                Some(Record::Aux(AuxFragment {
+                    end: offset.wrapping_add(size * u64::from(starts)),
+                    size,
+                    flags,
+                    time,
+                    cpu,
+                    task: current,
+                }))
+            }
+            abi::PERF_RECORD_AUX_OUTPUT_HW_ID => {
+                let hardware_id = fields.u64()?;
+                cpu.map(|cpu| Record::TraceSource { cpu, hardware_id })
             }
             abi::PERF_RECORD_SWITCH_CPU_WIDE if leaves => switch(Some(task(&mut fields)?)),
             abi::PERF_RECORD_SWITCH if leaves => switch(None),

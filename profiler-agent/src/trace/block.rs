@@ -1,6 +1,6 @@
 //! Basic blocks, as every architecture's classifier describes them.
 
-use super::{ImageId, Location, Transfer, x86};
+use super::{ImageId, Location, Transfer, a64, x86};
 
 /// An instruction set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -9,6 +9,10 @@ pub(super) enum Isa {
     X86_64,
     /// With flat segments, as Linux has them.
     X86_32,
+    A64 {
+        /// Whether the trace unit sends atoms for WFI and WFE.
+        traces_waits: bool,
+    },
 }
 
 impl Isa {
@@ -20,13 +24,14 @@ impl Isa {
         match self {
             Self::X86_64 => x86::scan(64, code, limit),
             Self::X86_32 => x86::scan(32, code, limit),
+            Self::A64 { traces_waits } => a64::scan(traces_waits, code, limit),
         }
     }
 
     /// Wraps `address` as the program counter does.
     pub fn wrap(self, address: u64) -> u64 {
         match self {
-            Self::X86_64 => address,
+            Self::X86_64 | Self::A64 { .. } => address,
             Self::X86_32 => address & u64::from(u32::MAX),
         }
     }
@@ -53,6 +58,8 @@ pub(super) enum Exit {
     TrapReturn,
     /// A hypervisor's entry to its guest.
     GuestEntry,
+    /// No branch, yet Arm's trace has an atom for it: ISB, TSTART or a wait.
+    Waypoint,
 }
 
 impl Exit {
@@ -68,7 +75,9 @@ impl Exit {
     #[inline]
     pub fn transfer(self) -> Transfer {
         match self {
-            Self::Fall | Self::Conditional | Self::Jump | Self::ZeroLengthCall => Transfer::Direct,
+            Self::Fall | Self::Conditional | Self::Jump | Self::ZeroLengthCall | Self::Waypoint => {
+                Transfer::Direct
+            }
             Self::Call | Self::IndirectCall => Transfer::Call,
             Self::Return => Transfer::Return,
             Self::IndirectJump | Self::FarJump => Transfer::Indirect,

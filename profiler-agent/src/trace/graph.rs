@@ -97,7 +97,7 @@ impl Node {
         let (next, atoms, depth) = match shape.exit {
             Exit::Fall | Exit::Jump | Exit::ZeroLengthCall => ([target; 2], 0, 0),
             Exit::Call => ([target; 2], 0, 1),
-            Exit::Conditional => ([after, target], 1, 0),
+            Exit::Conditional | Exit::Waypoint => ([after, target], 1, 0),
             Exit::Return => ([Link::IMPOSSIBLE, Link::RETURN], 1, -1),
             Exit::IndirectCall => ([Link::IMPOSSIBLE; 2], u8::MAX, 1),
             Exit::IndirectJump

@@ -1,11 +1,13 @@
 //! Hardware-trace decoding: bytes and code in, blocks and branches out.
 //!
-//! A packet layer ([`pt`]) tells the flow engine which way each branch went. The engine follows
+//! A packet layer ([`pt`], [`etm`]) tells the flow engine which way each branch went. The engine follows
 //! the program through a [`BlockGraph`], which it builds from [`CodeMemory`] as it goes, and
 //! reports to a [`Sink`]. `docs/trace-decoder.md` has the whole picture.
 
+mod a64;
 mod block;
 mod counts;
+pub mod etm;
 mod flow;
 mod graph;
 mod memory;

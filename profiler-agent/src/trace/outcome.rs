@@ -37,6 +37,8 @@ causes! {
         BeforeSwitchIn = "before_switch_in",
         /// They lie between an error and the next point at which a decoder can start.
         AfterError = "after_error",
+        /// They are in CoreSight frames, from a source whose settings are unknown or unsupported.
+        UnknownSource = "unknown_source",
     }
 }
 
@@ -57,6 +59,10 @@ causes! {
         EndlessLoop = "endless_loop",
         /// The program ran 16-bit code, whose addresses depend on segments that are not traced.
         UnsupportedMode = "unsupported_mode",
+        /// The program ran AArch32 code, which is not decoded.
+        AArch32 = "aarch32",
+        /// The trace says how many instructions ran (a Q element), but not which.
+        UnknownPath = "unknown_path",
     }
 }
 

@@ -1,6 +1,7 @@
 //! The benchmarks of `cargo xtask bench`, one to a file. Each prints a Markdown table.
 
 pub mod code;
+mod etm_decode;
 pub mod perf_data;
 mod pt_decode;
 
@@ -31,6 +32,11 @@ pub const BENCHMARKS: &[Benchmark] = &[
         name: "perf-data",
         about: "`decode` to folded beside `perf script`, on real recordings of two sizes",
         run: perf_data::run,
+    },
+    Benchmark {
+        name: "etm-decode",
+        about: "CoreSight decoding beside OpenCSD's C interface, on one core",
+        run: etm_decode::run,
     },
 ];
 

@@ -1,6 +1,7 @@
-//! The reference decoders: perf and libipt.
+//! The reference decoders: perf, libipt and OpenCSD.
 
 pub mod libipt;
+pub mod opencsd;
 pub mod perf;
 
 use std::fmt::Debug;

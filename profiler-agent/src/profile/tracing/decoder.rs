@@ -13,7 +13,8 @@ use super::worker::{Done, Job, Shared, Worker};
 use crate::image::Images;
 use crate::profile::Traced;
 use crate::profile::namer::Namer;
-use crate::trace::{Counted, ImageId, Location};
+use crate::trace::etm::Turn;
+use crate::trace::{Counted, ImageId, Location, Step};
 
 /// The workers for whole traces. Their number does not follow that of the cores, so neither does
 /// any result.
@@ -31,6 +32,24 @@ impl Decoder {
         let mut ask = |_, question| code::answer(question, thread, images, &self.shared.setup);
         let worker = self.workers.entry(WORKERS).or_default();
         worker.run(job, &self.shared, &mut ask)
+    }
+
+    /// Decodes a turn of Arm's trace that ended by `time`, and returns its steps.
+    pub fn turn(
+        &mut self,
+        turn: Turn<'_>,
+        time: u64,
+        thread: &Thread,
+        images: &mut Images,
+    ) -> Vec<(u64, Step)> {
+        let shared = &self.shared;
+        let mut ask = |_, question| code::answer(question, thread, images, &shared.setup);
+        let version = shared.kcore.as_ref().map_or(0, |kcore| kcore.version(time));
+        let (thread, worker) = ((thread.serial, thread.owner), self.workers.entry(WORKERS));
+        let done = worker
+            .or_default()
+            .follow(turn, Some(thread), version, None, shared, &mut ask);
+        done.steps
     }
 
     /// Runs `jobs`, those of each queue in order, and returns what came of each.

@@ -7,6 +7,7 @@ mod backlog;
 mod calls;
 mod code;
 mod consumers;
+mod coresight;
 mod decoder;
 mod kcore;
 mod lanes;
@@ -30,6 +31,7 @@ use crate::record::Record;
 use crate::trace::Began;
 use backlog::Backlog;
 use consumers::Consumers;
+use coresight::{CoreSight, Stages};
 use decoder::Decoder;
 use kcore::Kcore;
 use lanes::Lanes;
@@ -48,6 +50,8 @@ pub struct Tracing<'a> {
     owners: Owners,
     backlog: Backlog,
     lanes: Lanes,
+    /// Takes the place of `backlog` and `lanes` in a recording of Arm's trace.
+    coresight: Option<CoreSight>,
     decoder: Decoder,
     consumers: Consumers<'a>,
     /// The time of each queue's last sample.
@@ -64,6 +68,7 @@ impl<'a> Tracing<'a> {
             owners: Owners::default(),
             backlog: Backlog::default(),
             lanes: Lanes::default(),
+            coresight: None,
             decoder,
             consumers: Consumers {
                 branches,
@@ -78,6 +83,11 @@ impl<'a> Tracing<'a> {
         if self.is_recorded {
             self.owners.past.add(record, processes);
         }
+        if let Some((coresight, mut stages)) = self.coresight(processes, namer)
+            && coresight.add(record, &mut stages)
+        {
+            return;
+        }
         let (schedule, shared) = (&mut self.owners.schedule, &mut self.decoder.shared);
         match *record {
             Record::Fork { task, parent, .. } => schedule.fork(task, parent),
@@ -88,7 +98,9 @@ impl<'a> Tracing<'a> {
                 words,
                 configs,
             } => {
-                let Some(setup) = Setup::read(kind, words, configs) else {
+                self.coresight = (kind == coresight::KIND).then(|| CoreSight::new(words));
+                let setup = self.coresight.as_ref().map(|_| Setup::default());
+                let Some(setup) = setup.or_else(|| Setup::read(kind, words, configs)) else {
                     return;
                 };
                 (shared.setup, self.is_recorded) = (setup, true);
@@ -115,7 +127,7 @@ impl<'a> Tracing<'a> {
                     self.end_round(false, processes, namer);
                 }
             }
-            Record::TraceLost(position) => self.backlog.lost_at(position),
+            Record::Aux(fragment) if fragment.is_truncated() => self.backlog.lost_at(fragment.end),
             Record::Round => self.end_round(false, processes, namer),
             _ => {}
         }
@@ -185,6 +197,9 @@ impl<'a> Tracing<'a> {
 
     /// Puts all that has been taken into the profile.
     pub fn flush(&mut self, processes: &Processes, namer: &mut Namer) {
+        if let Some((coresight, mut stages)) = self.coresight(processes, namer) {
+            coresight.flush(&mut stages);
+        }
         self.end_round(true, processes, namer);
         self.decoder.attribute(namer);
         if let Some(stacks) = &mut self.consumers.stacks {
@@ -195,6 +210,21 @@ impl<'a> Tracing<'a> {
     /// Says that the ID of an image is about to be reused. A flush comes first.
     pub fn forget(&mut self, image: u32) {
         self.decoder.forget(image);
+    }
+
+    fn coresight<'s>(
+        &'s mut self,
+        processes: &'s Processes,
+        namer: &'s mut Namer,
+    ) -> Option<(&'s mut CoreSight, Stages<'s, 'a>)> {
+        let stages = Stages {
+            owners: &mut self.owners,
+            decoder: &mut self.decoder,
+            consumers: &mut self.consumers,
+            processes,
+            namer,
+        };
+        Some((self.coresight.as_mut()?, stages))
     }
 
     /// Decodes the trace whose records have been read, or else `all`.

@@ -74,6 +74,18 @@ impl Owners {
                 .and_then(|time| self.task(queue, time, address, processes)),
             false => queue.tid.map(|tid| processes.task(tid)),
         };
+        self.of_task(task, time, address, processes, namer)
+    }
+
+    /// `task` as it was when it ran `address`. Only kernel code can do without a task.
+    pub fn of_task(
+        &mut self,
+        task: Option<TaskId>,
+        time: Option<Range<u64>>,
+        address: u64,
+        processes: &Processes,
+        namer: &mut Namer,
+    ) -> Option<Rc<Thread>> {
         let task = task.or(is_kernel(address).then_some(EITHER_TASK))?;
         let state = self
             .past

@@ -11,6 +11,7 @@ use super::code::{Answer, KERNEL, Known, Memory, Question};
 use super::kcore::Kcore;
 use super::setup::Setup;
 use crate::record::TscClock;
+use crate::trace::etm::Turn;
 use crate::trace::pt::{Queue, widen_tsc};
 use crate::trace::{BlockCounts, BlockGraph, Counted, ImageId, Outcome, Sink, Step};
 
@@ -87,37 +88,58 @@ impl Worker {
         shared: &Shared,
         ask: &mut dyn FnMut(u64, Question) -> Answer,
     ) -> Done {
-        if let Some((_, owner)) = job.thread.filter(|(_, owner)| *owner != self.counted_owner) {
+        let mut queues = std::mem::take(&mut self.queues);
+        let queue = queues.entry(job.queue);
+        let input = (
+            job,
+            queue.or_insert_with(|| Queue::new(shared.setup.timing)),
+        );
+        let done = self.follow(
+            input,
+            job.thread,
+            job.kernel_version,
+            job.conversion,
+            shared,
+            ask,
+        );
+        self.queues = queues;
+        done
+    }
+
+    /// Decodes `input`. The next three arguments are as in a [`Job`].
+    pub fn follow(
+        &mut self,
+        input: impl Input,
+        thread: Option<(u64, u32)>,
+        kernel_version: usize,
+        conversion: Option<Conversion>,
+        shared: &Shared,
+        ask: &mut dyn FnMut(u64, Question) -> Answer,
+    ) -> Done {
+        if let Some((_, owner)) = thread.filter(|(_, owner)| *owner != self.counted_owner) {
             self.add_up();
             self.counted_owner = owner;
         }
-        if std::mem::replace(&mut self.kernel_version, job.kernel_version) != job.kernel_version {
+        if std::mem::replace(&mut self.kernel_version, kernel_version) != kernel_version {
             self.graph.forget(KERNEL);
         }
         self.known.keep_small();
         let memory = &mut Memory {
-            thread: job.thread.map(|(serial, _)| serial),
-            kernel: shared
-                .kcore
-                .as_ref()
-                .map(|kcore| (kcore, job.kernel_version)),
+            thread: thread.map(|(serial, _)| serial),
+            kernel: shared.kcore.as_ref().map(|kcore| (kcore, kernel_version)),
             setup: &shared.setup,
             known: &mut self.known,
             ask,
         };
-        let queue = self.queues.entry(job.queue);
-        let queue = queue.or_insert_with(|| Queue::new(shared.setup.timing));
         let mut recorder = Recorder {
             steps: Vec::new(),
             time: 0,
-            conversion: job.conversion,
+            conversion,
             counts: shared.wants_counts.then_some(&mut self.counts),
         };
         let outcome = match &mut recorder.counts {
-            Some(counts) if !shared.wants_steps => {
-                job.decode(queue, &mut self.graph, memory, *counts)
-            }
-            _ => job.decode(queue, &mut self.graph, memory, &mut recorder),
+            Some(counts) if !shared.wants_steps => input.decode(&mut self.graph, memory, *counts),
+            _ => input.decode(&mut self.graph, memory, &mut recorder),
         };
         Done {
             outcome,
@@ -150,16 +172,39 @@ impl Worker {
     }
 }
 
-impl Job {
+/// Trace of one thread, with the state of its decoder.
+pub trait Input {
     fn decode(
-        &self,
-        queue: &mut Queue,
+        self,
+        graph: &mut BlockGraph,
+        memory: &mut Memory<'_>,
+        sink: &mut impl Sink,
+    ) -> Outcome;
+}
+
+impl Input for Turn<'_> {
+    /// The outcome goes to the turn's queue.
+    fn decode(
+        self,
         graph: &mut BlockGraph,
         memory: &mut Memory<'_>,
         sink: &mut impl Sink,
     ) -> Outcome {
-        let bytes = &self.piece[self.bytes.clone()];
-        let mut outcome = match self.kind {
+        Turn::decode(self, graph, memory, sink);
+        Outcome::default()
+    }
+}
+
+impl Input for (&Job, &mut Queue) {
+    fn decode(
+        self,
+        graph: &mut BlockGraph,
+        memory: &mut Memory<'_>,
+        sink: &mut impl Sink,
+    ) -> Outcome {
+        let (job, queue) = self;
+        let bytes = &job.piece[job.bytes.clone()];
+        let mut outcome = match job.kind {
             Kind::Sample(since_tsc) => return queue.sample(bytes, since_tsc, graph, memory, sink),
             Kind::Next => Outcome::default(),
             Kind::AfterGap => queue.gap(),

@@ -7,6 +7,7 @@
 mod look;
 mod state;
 mod steps;
+pub(super) mod waypoints;
 
 use super::block::{Exit, Isa};
 use super::graph::Link;
