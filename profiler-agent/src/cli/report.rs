@@ -36,6 +36,10 @@ impl OutputArgs {
         let format = self
             .format
             .map_or_else(|| self.path().map_or(Ok(Format::Top), Format::of), Ok)?;
+        ensure!(
+            format != Format::Perf || !self.inline && !self.traced,
+            "--inline and --traced do not apply to perf.data: give them to `decode` when you read it"
+        );
         // perf.data has runtime addresses, the kernel's among them.
         let destination = Destination::open(self.path(), format == Format::Perf)?;
         ensure!(

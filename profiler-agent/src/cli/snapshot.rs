@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
@@ -24,6 +25,8 @@ use crate::text::printable;
 use crate::unwind::Store;
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
+/// How long a command gets to end after SIGTERM, before the profile is written without it.
+const GRACE: Duration = Duration::from_secs(2);
 /// How soon the files of a new process are opened, and how often progress is shown.
 const TICK: Duration = Duration::from_millis(200);
 
@@ -72,8 +75,9 @@ impl Snapshot {
             .map_or_else(ProgressBar::hidden, progress_bar);
         let store = Store::new(capture.tables()?)?;
         let (stream, stopper) = capture.stream(TICK)?;
+        let (command_ended, awaited) = mpsc::channel();
         let mut worker =
-            tokio::task::spawn_blocking(move || gather(stream, store, report, &progress));
+            tokio::task::spawn_blocking(move || gather(stream, store, report, &progress, &awaited));
         let (mut failed, mut status) = (None, None);
         tokio::select! {
             result = &mut worker => failed = Some(result),
@@ -83,24 +87,14 @@ impl Snapshot {
         }
         let time = Some((start, started.elapsed()));
         drop(stopper);
+        if let Some(child) = child.as_mut().filter(|_| status.is_none()) {
+            terminate(child).await;
+        }
+        drop(command_ended);
         let gathered = match failed {
             Some(result) => result,
             None => worker.await,
         };
-        if let Some(child) = child.as_ref().filter(|_| status.is_none()) {
-            // It was started to be profiled. It has not been waited for, so the ID is still its own.
-            let family = Scope {
-                pids: vec![child.id()],
-                ..Scope::default()
-            }
-            .running_family();
-            for pid in family
-                .into_iter()
-                .filter_map(|pid| Pid::from_raw(pid as i32))
-            {
-                let _ = kill_process(pid, Signal::TERM);
-            }
-        }
 
         let (report, mut profile, counts) = gathered??;
         profile.totals.lost = counts.lost().iter().map(|(_, count)| count).sum();
@@ -137,6 +131,26 @@ fn launch(words: &[OsString], capture: &mut Capture, report: &Report) -> Result<
     capture.launch(command.args(arguments)).map(Some)
 }
 
+/// Ends a command that was started to be profiled, and gives it a moment: a JVM writes its names as it exits.
+async fn terminate(child: &mut Child) {
+    // It has not been waited for, so the ID is still its own.
+    let family = Scope {
+        pids: vec![child.id()],
+        ..Scope::default()
+    }
+    .running_family();
+    for pid in family.iter().filter_map(|&pid| Pid::from_raw(pid as i32)) {
+        let _ = kill_process(pid, Signal::TERM);
+    }
+    let family = Scope {
+        pids: family,
+        ..Scope::default()
+    };
+    if !family.pids.is_empty() {
+        let _ = tokio::time::timeout(GRACE, pids_end(&family, Duration::from_millis(10))).await;
+    }
+}
+
 /// Waits for the command, or else for every process of `--pid`. Without either, it never ends.
 async fn target_ends(child: Option<&mut Child>, scope: &Scope) -> Result<Option<ExitStatus>> {
     if let Some(child) = child {
@@ -157,6 +171,7 @@ fn gather(
     store: Store,
     mut report: Report,
     progress: &ProgressBar,
+    command_ended: &mpsc::Receiver<()>,
 ) -> Result<(Report, Profile, Counts)> {
     let (profile, counts) = report.build(Source::Live, store, |builder| {
         let mut counts = Counts::default();
@@ -168,6 +183,7 @@ fn gather(
         }
         progress.finish_and_clear();
         stream.finish()?;
+        let _ = command_ended.recv();
         Ok((builder.take(), counts))
     })?;
     Ok((report, profile, counts))

@@ -17,6 +17,11 @@ const MAX_SECTION_BYTES: u64 = 1 << 30;
 /// Longer names are cut.
 const MAX_NAME: usize = 4096;
 
+// A sparse file can claim any size at no cost to its maker.
+const MAX_NOTE_BYTES: u64 = 16 << 10;
+const MAX_SEGMENTS: usize = 256;
+const MAX_SECTIONS: usize = 1 << 14;
+
 /// A `PT_LOAD` segment.
 #[derive(Clone, Copy, Debug)]
 struct Segment {
@@ -125,13 +130,23 @@ impl Elf {
 
     /// The whole content of a section, decompressed.
     pub(super) fn section_data(&self, file: &File, name: &[u8]) -> Option<Vec<u8>> {
+        self.small_section_data(file, name, MAX_SECTION_BYTES)
+    }
+
+    /// The same, unless that is more than `limit` bytes.
+    pub(super) fn small_section_data(
+        &self,
+        file: &File,
+        name: &[u8],
+        limit: u64,
+    ) -> Option<Vec<u8>> {
         let name = &self.stored(name)?.name;
         let data = &ReadCache::new(file);
         let parsed = object::File::parse(data).ok()?;
         let section = parsed.section_by_name_bytes(name)?;
         let range = section.compressed_file_range().ok()?;
-        let largest = MAX_SECTION_BYTES.min(file.metadata().ok()?.len());
-        if range.compressed_size > largest || range.uncompressed_size > MAX_SECTION_BYTES {
+        let largest = limit.min(file.metadata().ok()?.len());
+        if range.compressed_size > largest || range.uncompressed_size > limit {
             return None;
         }
         let mut bytes = vec![0; range.compressed_size as usize];
@@ -212,6 +227,10 @@ impl Elf {
             entry: header.e_entry(LE).into(),
             ..Self::default()
         };
+        header
+            .phnum(LE, data)
+            .ok()
+            .filter(|&count| count <= MAX_SEGMENTS)?;
         for segment in header.program_headers(LE, data).ok()? {
             let (address, (offset, size)) = (segment.p_vaddr(LE).into(), segment.file_range(LE));
             match segment.p_type(LE) {
@@ -224,7 +243,7 @@ impl Elf {
                 elf::PT_GNU_EH_FRAME => {
                     parsed.eh_frame_hdr = Some((address, range((offset, size))))
                 }
-                elf::PT_NOTE if parsed.build_id.is_empty() => {
+                elf::PT_NOTE if parsed.build_id.is_empty() && size <= MAX_NOTE_BYTES => {
                     let notes = segment.notes(LE, data).ok().flatten().into_iter().flatten();
                     parsed.build_id = build_id(notes).unwrap_or_default().into();
                 }
@@ -232,7 +251,13 @@ impl Elf {
             }
         }
         // A program runs without section headers, so damaged ones only cost its symbols.
-        let sections = header.section_headers(LE, data).unwrap_or_default();
+        let count = header
+            .shnum(LE, data)
+            .ok()
+            .filter(|&count| count <= MAX_SECTIONS);
+        let sections = count
+            .and_then(|_| header.section_headers(LE, data).ok())
+            .unwrap_or_default();
         let names = header
             .shstrndx(LE, data)
             .ok()

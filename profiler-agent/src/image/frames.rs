@@ -1,5 +1,6 @@
 //! A file's call frame information, which is read a function at a time.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -15,6 +16,8 @@ use crate::record::Cursor;
 
 /// Larger sections are ignored.
 const MAX_SECTION_BYTES: u64 = 1 << 30;
+/// The limit for a section that must be read whole, while sampling.
+pub const MAX_WHOLE_BYTES: u64 = 16 << 20;
 const PAGE: usize = 4096;
 
 /// How gimli reads a section.
@@ -59,6 +62,8 @@ pub struct Frames {
     bases: BaseAddresses,
     /// It is rare and may be compressed, so it is kept whole.
     debug_frame: Vec<u8>,
+    /// The offsets of the functions that have been asked for, by their position in `entries`.
+    ranges: RefCell<foldhash::HashMap<usize, Option<Range<u64>>>>,
 }
 
 impl Frames {
@@ -92,6 +97,22 @@ impl Frames {
         self.entries
             .get(self.position_after(offset))
             .map(|entry| entry.start.into())
+    }
+
+    /// The offsets of the last function with rules that starts at or before `offset`.
+    pub(super) fn last_before(&self, file: &File, elf: &Elf, offset: u64) -> Option<Range<u64>> {
+        let read = || {
+            let mut last = None;
+            self.visit(file, elf, offset..offset.saturating_add(1), |function| {
+                last = Some(function.range.clone())
+            });
+            last
+        };
+        self.ranges
+            .borrow_mut()
+            .entry(self.position_after(offset).checked_sub(1)?)
+            .or_insert_with(read)
+            .clone()
     }
 
     /// Visits the functions that start within `range`, and the one before them, in order.
@@ -190,18 +211,21 @@ impl Frames {
         let section = elf.section(b".eh_frame")?;
         self.place_eh_frame(section.addresses.start, section.offsets.clone());
         let mut copy = PartialCopy::new(file, self.eh_frame.clone())?;
-        copy.load(0..copy.bytes.len());
+        copy.load(0..MAX_WHOLE_BYTES as usize);
         self.scan(&eh_frame(&copy.bytes, elf), 0, elf);
         Some(())
     }
 
     fn scan_debug_frame(&mut self, bytes: Vec<u8>, elf: &Elf) {
+        let before = self.entries.len();
         self.scan(
             &debug_frame(&bytes, elf),
             self.eh_frame.end - self.eh_frame.start,
             elf,
         );
-        self.debug_frame = bytes;
+        if self.entries.len() > before {
+            self.debug_frame = bytes;
+        }
     }
 
     fn scan<'a, S: UnwindSection<Bytes<'a>>>(&mut self, section: &S, first_fde: u64, elf: &Elf) {

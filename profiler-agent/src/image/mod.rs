@@ -59,8 +59,16 @@ impl Module {
         self.path.rsplit('/').next().unwrap_or_default()
     }
 
+    /// Its build ID as it is in the file.
+    pub fn build_id_bytes(&self) -> Vec<u8> {
+        let digits = self.build_id.as_bytes().as_chunks::<2>().0.iter();
+        digits
+            .filter_map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok())
+            .collect()
+    }
+
     /// What stands for a name where the code at `offset` has none.
-    fn unnamed(&self, offset: u64) -> Arc<str> {
+    pub fn unnamed(&self, offset: u64) -> Arc<str> {
         format!("{}+{offset:#x}", self.file_name()).into()
     }
 
@@ -117,9 +125,7 @@ impl Image {
     /// Finds the file of `module` by its build ID: at its path, or else through debuginfod. The image
     /// is in no registry, so its ID means nothing.
     pub fn reopen(module: &Module) -> Option<Self> {
-        let digits = module.build_id.as_bytes().as_chunks::<2>().0.iter();
-        let bytes = digits.map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok());
-        let (build_id, root) = (bytes.collect::<Option<Vec<_>>>()?, Root::default());
+        let (build_id, root) = (module.build_id_bytes(), Root::default());
         let at_path = root
             .open(Path::new(&*module.path))
             .filter(|_| !build_id.is_empty());
@@ -162,9 +168,12 @@ impl Image {
     pub fn frames(&self) -> Option<&Frames> {
         let (file, elf) = (self.file.as_ref()?, self.elf.as_ref()?);
         let debug_frame = || {
-            elf.section_data(file, b".debug_frame").or_else(|| {
-                let debug = self.debug_file()?;
-                debug.elf.section_data(&debug.file, b".debug_frame")
+            let read = |elf: &Elf, file: &File| {
+                elf.small_section_data(file, b".debug_frame", frames::MAX_WHOLE_BYTES)
+            };
+            read(elf, file).or_else(|| {
+                self.debug_file()
+                    .and_then(|debug| read(&debug.elf, &debug.file))
             })
         };
         Some(

@@ -111,12 +111,11 @@ impl Image {
 
     /// The start of a function whose symbol has no size, or which has no symbol.
     fn start_without_size(&self, symbols: &Symbols, offset: u64) -> Option<u64> {
-        let mut last = None;
-        self.visit_frames(offset..offset.saturating_add(1), |function| {
-            last = Some(function.range.clone())
-        });
+        let last = self
+            .frames()?
+            .last_before(self.file.as_ref()?, self.elf.as_ref()?, offset);
         let label = symbols.open_ended(offset);
-        match last.filter(|last| last.start <= offset) {
+        match last {
             Some(last) if label > Some(last.start) => label,
             // If a symbol there has a size, it has ended.
             Some(last)

@@ -65,7 +65,13 @@ impl Root {
         // It is looked at first, because opening a FIFO blocks and opening a device can do anything.
         let handle = Some(File::from(handle.ok()?))
             .filter(|handle| handle.metadata().is_ok_and(|file| file.is_file()))?;
-        File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).ok()
+        // Its owner can hold a lease on it, for which an ordinary open would wait.
+        let reopened = rustix::fs::open(
+            format!("/proc/self/fd/{}", handle.as_raw_fd()),
+            OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
+            Mode::empty(),
+        );
+        reopened.ok().map(File::from)
     }
 }
 
@@ -158,5 +164,20 @@ impl Roots {
         let held = self.held.get_mut(&key)?;
         (held.last_use, held.idle_sweeps) = (self.uses, 0);
         Some(held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_open_never_waits_for_a_lease() {
+        let file = Root::default().open("/proc/self/exe".as_ref()).unwrap();
+        assert!(
+            rustix::fs::fcntl_getfl(file)
+                .unwrap()
+                .contains(OFlags::NONBLOCK)
+        );
     }
 }

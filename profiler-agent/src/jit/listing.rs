@@ -74,7 +74,8 @@ impl Listing {
             return None;
         }
         if self.bytes(self.tail.0, self.tail.1.len()).as_ref() != Some(&self.tail.1) {
-            (self.position, self.table) = (0, Table::default());
+            self.position = 0;
+            self.table.clear();
             self.names.clear();
         }
         if modified >= trust.since {

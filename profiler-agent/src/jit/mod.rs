@@ -36,8 +36,11 @@ pub fn map_path(own_pid: u32) -> PathBuf {
 #[derive(Debug)]
 pub struct Runtime {
     pid: u32,
+    /// The thread that was last sampled. The main one may have exited.
+    tid: u32,
     life: Weak<()>,
-    root: Root,
+    /// That of a process in another pid namespace is never assumed: its ID is someone else's here.
+    root: Option<Root>,
     trust: Trust,
     /// The perf map comes first: it is written line by line, and a dump in large pieces.
     files: [(Option<PathBuf>, Listing); 2],
@@ -59,8 +62,9 @@ impl Runtime {
     fn new(pid: u32, own_pid: u32, process: &Process, trust: Trust) -> Self {
         let mut runtime = Self {
             pid,
+            tid: pid,
             life: process.life(),
-            root: Root::default(),
+            root: (own_pid == pid).then(Root::default),
             trust,
             files: [
                 (Some(map_path(own_pid)), Listing::new(Format::Map)),
@@ -78,15 +82,19 @@ impl Runtime {
         let began = Instant::now();
         self.read_at = Some(SystemTime::now());
         if let Some(root) = (!self.is_over())
-            .then(|| images.root_of(self.pid))
+            .then(|| {
+                images
+                    .root_of(self.tid)
+                    .or_else(|| images.root_of(self.pid))
+            })
             .flatten()
         {
-            self.root = root;
+            self.root = Some(root);
         }
         for (path, listing) in &mut self.files {
             let file = path
                 .as_ref()
-                .and_then(|path| self.root.open_no_follow(path));
+                .and_then(|path| self.root.as_ref()?.open_no_follow(path));
             listing.update(file, self.trust);
         }
         self.rests_until = Instant::now() + began.elapsed() * REST_FACTOR;
@@ -166,9 +174,17 @@ impl Runtimes {
             .all
             .entry(id)
             .or_insert_with(|| match self.recorded_trust {
-                Some(trust) => Runtime::new(pid, pid, process, trust),
+                Some(trust) => {
+                    let mut runtime = Runtime::new(pid, pid, process, trust);
+                    runtime
+                        .files
+                        .iter_mut()
+                        .for_each(|(_, listing)| listing.table.refuse_reused());
+                    runtime
+                }
                 None => Runtime::running(pid, process, account(sample, process)),
             });
+        runtime.tid = sample.task.tid;
         runtime.note_dump(process);
         let mut is_current = runtime.read_at.is_some() && runtime.read_at >= wall_time(sample);
         if !is_current && (self.recorded_trust.is_some() || Instant::now() >= runtime.rests_until) {

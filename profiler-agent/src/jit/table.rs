@@ -32,21 +32,43 @@ struct Function {
     name: Name,
 }
 
-/// Functions by their start. None overlap.
 #[derive(Debug, Default)]
-pub struct Table(BTreeMap<u64, Function>);
+pub struct Table {
+    /// By their start. None overlap.
+    functions: BTreeMap<u64, Function>,
+    /// The end of each range that has held different functions, by its start. It is kept only for a
+    /// file that is read after all its samples, which could be of any of them.
+    reused: Option<BTreeMap<u64, u64>>,
+}
 
 impl Table {
     /// About 10 MiB.
     pub const MAX_LEN: usize = 1 << 18;
 
+    /// Leaves addresses unnamed that have had more than one function.
+    pub fn refuse_reused(&mut self) {
+        self.reused.get_or_insert_default();
+    }
+
+    pub fn clear(&mut self) {
+        self.functions.clear();
+        self.reused.iter_mut().for_each(BTreeMap::clear);
+    }
+
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.functions.len()
     }
 
     /// The name of the function that holds `address`, and the offset in it.
     pub fn find(&self, address: u64) -> Option<(Name, u64)> {
-        let (start, function) = self.0.range(..=address).next_back()?;
+        let reused = self
+            .reused
+            .as_ref()
+            .and_then(|reused| reused.range(..=address).next_back());
+        if reused.is_some_and(|(_, &end)| address < end) {
+            return None;
+        }
+        let (start, function) = self.functions.range(..=address).next_back()?;
         (address - start < function.size.into()).then_some((function.name, address - start))
     }
 
@@ -55,20 +77,38 @@ impl Table {
         let (Ok(size @ 1..), Some(end)) = (u32::try_from(size), start.checked_add(size)) else {
             return;
         };
-        while let Some((&old, function)) = self.0.range(..end).next_back()
+        while let Some((&old, function)) = self.functions.range(..end).next_back()
             && old + u64::from(function.size) > start
         {
-            self.0.remove(&old);
+            if (function.name.len, function.name.checksum) != (name.len, name.checksum) {
+                self.note_reuse(old, old + u64::from(function.size));
+            }
+            self.functions.remove(&old);
         }
         if self.len() >= Self::MAX_LEN {
             self.halve();
         }
-        self.0.insert(start, Function { size, name });
+        self.functions.insert(start, Function { size, name });
+    }
+
+    fn note_reuse(&mut self, mut start: u64, mut end: u64) {
+        let Some(reused) = &mut self.reused else {
+            return;
+        };
+        while let Some((&first, &last)) = reused
+            .range(..=end)
+            .next_back()
+            .filter(|(_, last)| **last >= start)
+        {
+            reused.remove(&first);
+            (start, end) = (start.min(first), end.max(last));
+        }
+        reused.insert(start, end);
     }
 
     /// Follows a function that a collector moved.
     pub fn shift(&mut self, from: u64, to: u64) {
-        if let Some(function) = self.0.remove(&from) {
+        if let Some(function) = self.functions.remove(&from) {
             self.insert(to, function.size.into(), function.name);
         }
     }
@@ -79,10 +119,15 @@ impl Table {
         ONCE.call_once(|| {
             log::warn!("there are too many JIT functions, so the oldest lose their names")
         });
-        let mut positions: Vec<_> = self.0.values().map(|kept| kept.name.position).collect();
+        let mut positions: Vec<_> = self
+            .functions
+            .values()
+            .map(|kept| kept.name.position)
+            .collect();
         if let Some(middle) = positions.len().checked_sub(1).map(|last| last / 2) {
             let median = *positions.select_nth_unstable(middle).1;
-            self.0.retain(|_, function| function.name.position > median);
+            self.functions
+                .retain(|_, function| function.name.position > median);
         }
     }
 }
@@ -117,5 +162,23 @@ mod tests {
         (0..=last).for_each(|start| table.insert(start, 1, Name::new(start, b"")));
         assert!(table.len() <= Table::MAX_LEN);
         assert!(table.find(0).is_none() && table.find(last * 2 / 3).is_some());
+    }
+
+    #[test]
+    fn in_a_recording_an_address_with_two_names_has_none() {
+        let mut table = Table::default();
+        table.refuse_reused();
+        for (start, size, name) in [
+            (0, 20, "a"),
+            (10, 20, "b"),
+            (0, 5, "c"),
+            (40, 5, "d"),
+            (40, 5, "d"),
+        ] {
+            table.insert(start, size, Name::new(start, name.as_bytes()));
+        }
+        let found =
+            [2, 15, 25, 41].map(|address| table.find(address).map(|(name, _)| name.position));
+        assert_eq!(found, [None, None, Some(10), Some(40)]);
     }
 }

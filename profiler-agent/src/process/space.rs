@@ -60,9 +60,19 @@ impl Mapping {
         Rc::clone(image.get_or_insert_with(|| images.resolve(key, &at)))
     }
 
-    /// The mapped file, if it has been looked for.
-    pub fn opened_image(&self) -> Option<Rc<Image>> {
-        self.file.image.borrow().clone()
+    /// The mapped file, once it has been found or the search has been all but given up. A program
+    /// that was written just before it ran is often not there for its first sample.
+    pub fn settled_image(&self) -> Option<Rc<Image>> {
+        const PATIENCE: u32 = 4096;
+        let image = self.file.image.borrow().clone();
+        image.filter(|image| {
+            image.is_readable() || self.file.key.is_memfd() || self.file.misses.get() >= PATIENCE
+        })
+    }
+
+    /// What the kernel said of the file.
+    pub fn key(&self) -> &FileKey {
+        &self.file.key
     }
 
     /// Looks whether this anonymous memory of the live thread `tid` holds trampolines.

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::{Frame, Function, Measure, Owner, Profile, Stack};
 use crate::image::{Image, Images, Kernel, Module, Source};
 use crate::process::{Cgroups, Mapping, Process};
-use crate::record::{Sample, instructions};
+use crate::record::{Event, Sample, instructions};
 use crate::unwind::{End, Unwound};
 use doubts::Doubts;
 use generated::Generated;
@@ -24,12 +24,17 @@ const WITHOUT_USER_STACK: [&str; 2] = ["do_exit", "load_elf_binary"];
 /// The image ID under which kernel addresses are cached.
 const KERNEL: u32 = u32::MAX;
 
+/// A process, and the names of a thread and of that process.
+type OwnerKey = (u32, Option<Arc<str>>, Option<Arc<str>>);
+
 /// A profile under construction, with the files that name its code.
 pub struct Namer {
     pub profile: Profile,
     pub images: Images,
     pub kernel: Kernel,
     cgroups: Cgroups,
+    /// The last owner of a recording, which has no cgroups.
+    last_owner: Option<(OwnerKey, u32)>,
     doubts: Doubts,
     generated: Generated,
     /// The frame of each image and offset.
@@ -43,6 +48,7 @@ impl Namer {
         Self {
             profile: Profile::default(),
             kernel: Kernel::new(&source),
+            last_owner: None,
             doubts: Doubts::default(),
             generated: Generated::new(&source),
             images: Images::new(source),
@@ -57,6 +63,7 @@ impl Namer {
         self.doubts.settle(&mut self.profile, unknown_frame);
         self.generated.finish(&mut self.images, &mut self.profile);
         self.forget_addresses();
+        self.last_owner = None;
         std::mem::take(&mut self.profile)
     }
 
@@ -85,6 +92,16 @@ impl Namer {
         comm: Option<Arc<str>>,
         cgroup_id: Option<u64>,
     ) -> u32 {
+        // Samples come in runs of one thread, and comparing is far cheaper than building and hashing.
+        let key = (pid, comm, process.name.clone());
+        if let Some((_, owner)) = self
+            .last_owner
+            .as_ref()
+            .filter(|(last, _)| *last == key && cgroup_id.is_none())
+        {
+            return *owner;
+        }
+        let comm = key.1.clone();
         let cgroup = cgroup_id.and_then(|id| self.cgroups.get(pid, id));
         let comm = comm
             .or_else(|| process.name.clone())
@@ -102,7 +119,9 @@ impl Namer {
             workload,
             cgroup: cgroup.map(|cgroup| cgroup.path.clone()),
         };
-        self.profile.owners.insert_full(owner).0 as u32
+        let owner = self.profile.owners.insert_full(owner).0 as u32;
+        self.last_owner = cgroup_id.is_none().then_some((key, owner));
+        owner
     }
 
     /// Names a stack. `user` is its user half.
@@ -127,12 +146,23 @@ impl Namer {
         if frames.is_empty() {
             frames.push(unknown_frame(&mut self.profile));
         }
-        let measure = Measure {
-            name: sample.event.name.clone(),
-            counts_time: sample.event.counts_time,
-        };
+        let Event {
+            name, counts_time, ..
+        } = sample.event;
+        let measures = &mut self.profile.measures;
+        let measure = measures
+            .iter()
+            .position(|measure| measure.name == *name && measure.counts_time == *counts_time);
+        let measure = measure.unwrap_or_else(|| {
+            measures
+                .insert_full(Measure {
+                    name: name.clone(),
+                    counts_time: *counts_time,
+                })
+                .0
+        });
         let stack = Stack {
-            measure: self.profile.measures.insert_full(measure).0 as u32,
+            measure: measure as u32,
             owner,
             frames,
             truncated,
@@ -175,15 +205,16 @@ impl Namer {
         address: u64,
         mapping: Option<&Mapping>,
     ) -> u32 {
-        let tid = sample.task.tid;
-        let generated = mapping.and_then(|mapping| {
-            let image = mapping.image(tid, &mut self.images);
-            let is_generated = mapping.may_be_generated(&image);
-            is_generated.then(|| (image, mapping.offset_of(address)))
-        });
-        let Some((image, offset)) = generated else {
-            return self.mapped_frame(tid, address, mapping);
+        let Some(mapping) = mapping else {
+            return unknown_frame(&mut self.profile);
         };
+        let (image, offset) = (
+            mapping.image(sample.task.tid, &mut self.images),
+            mapping.offset_of(address),
+        );
+        if !mapping.may_be_generated(&image) {
+            return self.user_frame(&image, offset);
+        }
         self.generated.frame(
             (sample, process, address),
             &mut self.images,
@@ -226,7 +257,7 @@ fn unknown_frame(profile: &mut Profile) -> u32 {
 fn function_at(images: &Images, image: &Image, offset: u64) -> crate::image::Function {
     let mut function = image.function(offset);
     if !images.is_unchanged(image) {
-        function.name = format!("{}+{offset:#x}", image.module.file_name()).into();
+        function.name = image.module.unnamed(offset);
         function.start = None;
     }
     function

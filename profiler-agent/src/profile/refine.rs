@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
@@ -48,16 +49,24 @@ pub fn refine(profile: &mut Profile, images: &Images, inline: bool) {
         }
         let image = open.get(&module).copied().cloned();
         let Some(image) = image.or_else(|| Image::reopen(&module).map(Rc::new)) else {
+            without_dwarf.extend(inline.then(|| module.file_name().to_owned()));
             continue;
         };
         if inline && !image.has_dwarf() || !unnamed.is_empty() && !image.has_all_symbols() {
             image.download_debug_file();
         }
-        changes.rename(profile, &image, &unnamed);
+        let names: Vec<_> = unnamed
+            .iter()
+            .map(|&(old, offset)| (old, image.function(offset).name))
+            .collect();
         let offsets = frames
             .iter()
             .map(|&frame| profile.frames[frame as usize].offset);
         let lines = inline.then(|| image.source_lines(&offsets.collect::<Vec<_>>()));
+        if !images.is_unchanged(&image) {
+            continue;
+        }
+        changes.rename(profile, names);
         if let Some(None) = lines {
             without_dwarf.insert(module.file_name().to_owned());
         }
@@ -79,10 +88,10 @@ pub fn refine(profile: &mut Profile, images: &Images, inline: bool) {
 }
 
 impl Changes {
-    fn rename(&mut self, profile: &mut Profile, image: &Image, unnamed: &[(u32, u64)]) {
-        for &(old, offset) in unnamed {
+    fn rename(&mut self, profile: &mut Profile, names: Vec<(u32, Arc<str>)>) {
+        for (old, name) in names {
             let function = Function {
-                name: image.function(offset).name,
+                name,
                 ..profile.functions[old as usize].clone()
             };
             let new = profile.functions.insert_full(function).0 as u32;

@@ -34,7 +34,7 @@ pub fn select<'a>(
             ..
         } = mapping;
         let image = mapping
-            .opened_image()
+            .settled_image()
             .map(|image| (Code::Image(image.id), offset));
         let trampolines = mapping
             .trampolines()

@@ -1,6 +1,8 @@
 //! `--format perf`, read by perf.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
@@ -82,5 +84,34 @@ fn perf_finds_the_same_stacks_as_decode_and_nothing_of_an_outsider() -> Result<(
         "{report}"
     );
     assert!(perf("buildid-list")?.contains(&*layers.to_string_lossy()));
+    Ok(())
+}
+
+#[test]
+fn a_program_without_a_build_id_is_known_by_its_raw_path_and_its_inode() -> Result<()> {
+    if !require_sampling() {
+        return Ok(());
+    }
+    let folder = tempfile::tempdir()?;
+    let (file, program) = (
+        folder.path().join("a.data"),
+        folder.path().join(OsStr::from_bytes(b"a \xff")),
+    );
+    let built = workload("layers", &["-O2", "-Wl,--build-id=none"])?;
+    output(Command::new("cp").arg(&built).arg(&program))?;
+    output(
+        command("snapshot -F 997 -o")
+            .arg(&file)
+            .arg("--")
+            .arg(&program)
+            .arg("200"),
+    )?;
+    let named =
+        || Ok::<_, anyhow::Error>(folded(command("decode -f folded").arg(&file))?.with("heavy"));
+    assert!(named()? > 0);
+
+    std::fs::rename(&program, folder.path().join("old"))?;
+    std::fs::copy(built, program)?;
+    assert_eq!(named()?, 0);
     Ok(())
 }

@@ -155,6 +155,38 @@ fn a_command_that_outlasts_the_snapshot_ends_with_its_children() -> Result<()> {
 }
 
 #[test]
+fn inline_frames_never_come_from_a_file_that_was_overwritten() -> Result<()> {
+    if require_sampling() {
+        let folder = tempfile::tempdir()?;
+        let [old, new] = ["layers", "stacks"]
+            .map(|name| tests::host::workload(name, &["-O2", "-g", "-pthread"]));
+        let script = "cp $0 program; sleep 0.1; ./program 200; sleep 0.3; cp $1 program";
+        let mut snapshot = snapshot("--inline --comm program -- sh -c");
+        let profile = folded(
+            snapshot
+                .arg(script)
+                .arg(old?)
+                .arg(new?)
+                .current_dir(&folder),
+        )?;
+        let own = ["_start", "main", "outer", "middle", "heavy", "cpu_ms"];
+        let is_foreign = |stack: &str| {
+            stack.contains(";heavy")
+                && stack
+                    .split(';')
+                    .skip_while(|frame| *frame != "main")
+                    .take_while(|frame| *frame != "heavy")
+                    .any(|frame| !own.contains(&frame))
+        };
+        assert!(
+            profile.with(";heavy") > 0 && profile.count(is_foreign) == 0,
+            "{profile}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn doctor_reports_what_works() -> Result<()> {
     if require_sampling() {
         let report = output(&mut command("doctor"))?;

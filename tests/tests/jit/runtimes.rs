@@ -72,6 +72,17 @@ fn java_with_a_map_that_is_written_at_exit() -> Result<()> {
 }
 
 #[test]
+fn java_that_outlasts_the_snapshot_is_named_too() -> Result<()> {
+    if require_sampling() && require_programs(&["java"]) {
+        let mut snapshot = snapshot("--duration 4s -- unshare --mount sh -ec");
+        let script = format!("mount -t tmpfs none /tmp; exec {JAVA} Hot.java 600000");
+        let profile = folded(snapshot.arg(script).current_dir(workloads()))?;
+        assert!(profile.with("java.lang.") > 0, "{profile}");
+    }
+    Ok(())
+}
+
+#[test]
 fn decode_reads_both_kinds_of_file() -> Result<()> {
     if !require_sampling() || !require_programs(&["node", "perf"]) {
         return Ok(());

@@ -37,7 +37,7 @@ pub struct Contents {
     pub traced_threads: Vec<u32>,
     /// Set if there is trace.
     pub clock: Option<TscClock>,
-    pub build_ids: BTreeMap<String, Vec<u8>>,
+    pub build_ids: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 
 struct Described {
@@ -199,7 +199,7 @@ fn features(contents: &Contents, events: &[Described]) -> Vec<(u32, Fields)> {
         .iter()
         .filter(|(_, id)| !id.is_empty())
         .flat_map(|(path, id)| {
-            let mode = if path == KERNEL_NAME {
+            let mode = if path == KERNEL_NAME.as_bytes() {
                 abi::PERF_RECORD_MISC_KERNEL
             } else {
                 abi::PERF_RECORD_MISC_USER

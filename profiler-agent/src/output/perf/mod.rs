@@ -100,23 +100,13 @@ impl PerfWriter {
         for mapping in mappings {
             let place = (mapping.end, mapping.offset, mapping.since);
             if announced.mappings.insert(mapping.start, place) != Some(place) {
-                let image = mapping.image(task.tid, images);
-                let path = if mapping.has_file() {
-                    &*image.module.path
-                } else {
-                    "//anon"
-                };
-                self.records.mmap(
-                    task,
-                    time.max(mapping.since),
-                    mapping,
-                    path,
-                    &build_id(&image.module),
-                );
+                let build_id = build_id(&mapping.image(task.tid, images).module);
+                self.records
+                    .mmap(task, time.max(mapping.since), mapping, &build_id);
                 self.contents
                     .build_ids
-                    .entry(path.into())
-                    .or_insert_with(|| build_id(&image.module));
+                    .entry(mapping.key().path.to_vec())
+                    .or_insert(build_id);
             }
         }
     }
@@ -235,10 +225,7 @@ fn callchain(sample: &Sample<'_>, sampled: &Sampled<'_>) -> Vec<u64> {
 
 /// The first 20 bytes, which is all that perf keeps.
 fn build_id(module: &Module) -> Vec<u8> {
-    let pairs = module.build_id.as_bytes().chunks(2).take(20);
-    pairs
-        .filter_map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok())
-        .collect()
+    module.build_id_bytes().into_iter().take(20).collect()
 }
 
 /// The address of `_text`, by which perf tells where the kernel was loaded.

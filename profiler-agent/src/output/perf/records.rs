@@ -45,8 +45,8 @@ impl Fields {
     }
 
     /// Text with a NUL, in whole words.
-    pub fn text(self, text: &str) -> Self {
-        self.padded(text.as_bytes(), text_size(text))
+    pub fn text(self, text: impl AsRef<[u8]>) -> Self {
+        self.padded(text.as_ref(), text_size(&text))
     }
 
     /// Puts a `struct perf_event_header` in front.
@@ -58,8 +58,8 @@ impl Fields {
     }
 }
 
-pub fn text_size(text: &str) -> usize {
-    (text.len() + 1).next_multiple_of(8)
+pub fn text_size(text: impl AsRef<[u8]>) -> usize {
+    (text.as_ref().len() + 1).next_multiple_of(8)
 }
 
 /// After an error it writes no more.
@@ -102,29 +102,33 @@ impl Records {
         );
     }
 
-    pub fn mmap(
-        &mut self,
-        task: TaskId,
-        time: u64,
-        mapping: &Mapping,
-        path: &str,
-        build_id: &[u8],
-    ) {
-        let fields = Fields::default()
-            .halves(&[task.pid, task.tid])
-            .words(&[mapping.start, mapping.end - mapping.start, mapping.offset])
-            .halves(&[build_id.len() as u32])
-            .padded(build_id, 20)
+    /// A file is identified by its build ID or, lacking one, by its inode.
+    pub fn mmap(&mut self, task: TaskId, time: u64, mapping: &Mapping, build_id: &[u8]) {
+        let key = mapping.key();
+        let fields = Fields::default().halves(&[task.pid, task.tid]).words(&[
+            mapping.start,
+            mapping.end - mapping.start,
+            mapping.offset,
+        ]);
+        let (fields, identity) = if build_id.is_empty() {
+            (
+                fields
+                    .halves(&[key.device.0, key.device.1])
+                    .words(&[key.inode, key.generation.into()]),
+                0,
+            )
+        } else {
+            (
+                fields.halves(&[build_id.len() as u32]).padded(build_id, 20),
+                abi::PERF_RECORD_MISC_MMAP_BUILD_ID,
+            )
+        };
+        let fields = fields
             .halves(&[
                 (libc::PROT_READ | libc::PROT_EXEC) as u32,
                 libc::MAP_PRIVATE as u32,
             ])
-            .text(&path[..path.floor_char_boundary(libc::PATH_MAX as usize - 1)]);
-        let identity = if build_id.is_empty() {
-            0
-        } else {
-            abi::PERF_RECORD_MISC_MMAP_BUILD_ID
-        };
+            .text(&key.path[..key.path.len().min(libc::PATH_MAX as usize - 1)]);
         self.sideband(
             abi::PERF_RECORD_MMAP2,
             abi::PERF_RECORD_MISC_USER | identity,
