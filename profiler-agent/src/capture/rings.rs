@@ -170,6 +170,6 @@ fn ring(mut attr: Attr, cpu: u32, size: usize) -> Result<Ring> {
     attr.set_watermark(1);
     attr.wakeup_watermark = size as u32 / 4;
     let event = PerfEvent::open(attr, cpu, None)?;
-    Ring::map(event, size)
+    Ring::map_permanent(event, size)
         .context("mapping its ring, which counts against `ulimit -l` without CAP_IPC_LOCK")
 }

@@ -65,9 +65,7 @@ impl Mapping {
     pub fn settled_image(&self) -> Option<Rc<Image>> {
         const PATIENCE: u32 = 4096;
         let image = self.file.image.borrow().clone();
-        image.filter(|image| {
-            image.is_readable() || self.file.key.is_memfd() || self.file.misses.get() >= PATIENCE
-        })
+        image.filter(|image| image.is_readable() || self.file.misses.get() >= PATIENCE)
     }
 
     /// What the kernel said of the file.

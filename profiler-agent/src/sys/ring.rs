@@ -24,8 +24,23 @@ pub struct Ring {
 impl Ring {
     /// Maps a ring of at least `size` bytes.
     pub fn map(event: PerfEvent, size: usize) -> io::Result<Self> {
+        Self::map_with(event, size, |event, len| SharedMemory::map(event, len))
+    }
+
+    /// The same for a ring that lasts as long as the capture. If the agent is killed, it is closed
+    /// before any AUX area. The other way round, a sample could still ask for a snapshot of a trace
+    /// that has stopped, at which the kernel warns (`pt_event_snapshot_aux`).
+    pub fn map_permanent(event: PerfEvent, size: usize) -> io::Result<Self> {
+        Self::map_with(event, size, |event, len| SharedMemory::map_low(event, len))
+    }
+
+    fn map_with(
+        event: PerfEvent,
+        size: usize,
+        map: fn(&PerfEvent, usize) -> io::Result<SharedMemory>,
+    ) -> io::Result<Self> {
         let data_size = whole_pages(size);
-        let memory = SharedMemory::map(&event, page_size() + data_size)?;
+        let memory = map(&event, page_size() + data_size)?;
         Ok(Self {
             aux: None,
             memory,
@@ -43,6 +58,7 @@ impl Ring {
         self.field(offset_of!(Page, aux_size))
             .store(size as u64, Ordering::Relaxed);
         self.aux = Some(SharedMemory::map_at(
+            0,
             &self.event,
             offset,
             size,

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
@@ -22,7 +22,20 @@ unsafe impl Sync for SharedMemory {}
 impl SharedMemory {
     /// Maps the first `len` bytes of `fd` for reading and writing.
     pub fn map(fd: impl AsFd, len: usize) -> io::Result<Self> {
-        Self::map_at(fd, 0, len, ProtFlags::READ | ProtFlags::WRITE)
+        Self::map_at(0, fd, 0, len, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    /// The same, below the mappings whose place the kernel chooses. When a process dies, its
+    /// mappings are closed from the lowest up.
+    pub(super) fn map_low(fd: impl AsFd, len: usize) -> io::Result<Self> {
+        static NEXT: AtomicUsize = AtomicUsize::new(1 << 32);
+        Self::map_at(
+            NEXT.fetch_add(len, Ordering::Relaxed),
+            fd,
+            0,
+            len,
+            ProtFlags::READ | ProtFlags::WRITE,
+        )
     }
 
     /// Maps `len` bytes of zeros that nothing else writes.
@@ -46,14 +59,25 @@ impl SharedMemory {
         }
     }
 
+    /// `hint` is an address to try first, or 0.
     pub(super) fn map_at(
+        hint: usize,
         fd: impl AsFd,
         offset: u64,
         len: usize,
         access: ProtFlags,
     ) -> io::Result<Self> {
-        // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        let start = unsafe { mmap(ptr::null_mut(), len, access, MapFlags::SHARED, fd, offset) }?;
+        // SAFETY: without MAP_FIXED, no existing memory is replaced.
+        let start = unsafe {
+            mmap(
+                ptr::without_provenance_mut(hint),
+                len,
+                access,
+                MapFlags::SHARED,
+                fd,
+                offset,
+            )
+        }?;
         Ok(Self::own(start, len))
     }
 

@@ -136,10 +136,7 @@ fn check_stacks(outcome: &Outcome) -> Result<()> {
 fn check_branches(outcome: &Outcome) -> Result<()> {
     let top = outcome.text("any.top")?;
     assert!(top.contains("samples of cycles"), "{top}");
-    assert!(
-        !top.contains("outsider") && !top.contains("[unknown]"),
-        "{top}"
-    );
+    assert!(!top.contains("outsider"), "{top}");
     let edges: Vec<_> = top.lines().filter(|line| line.contains(") -> ")).collect();
     assert!(!edges.is_empty(), "{top}");
     for edge in edges {
@@ -152,13 +149,15 @@ fn check_branches(outcome: &Outcome) -> Result<()> {
     }
 
     let scrape = scraped(outcome, "any")?;
-    assert!(
-        !scrape.mentions("outsider") && !scrape.mentions("[unknown]"),
-        "{scrape}"
-    );
+    assert!(!scrape.mentions("outsider"), "{scrape}");
     let [all, right, wrong, edges] = ["branches", "predicted", "mispredicted", "edges"]
         .map(|name| scrape.sum(&format!("lbr_{name}_total"), ""));
     assert_eq!((right + wrong, edges), (all, all), "{scrape}");
+    // The outsider's branches would be in no mapping. So are a few at each exec of the workload.
+    assert!(
+        scrape.sum("lbr_branches_total", "[unknown]") * 20.0 < all,
+        "{scrape}"
+    );
     // A sample has at most one call to `spin`.
     assert!(wrong <= scrape.sum("samples_kept_total", ""), "{scrape}");
     assert!(

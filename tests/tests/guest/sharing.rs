@@ -20,6 +20,12 @@ serve on --pid $alpha --trace on
 fails locked-out record -o never -e intel_pt//u -a true
 kill -KILL $agent
 wait $agent || true
+# Whether a sample falls between the closing of two mappings is chance, so the rate is high.
+for attempt in 1 2 3; do
+    serve killed$attempt --pid $alpha --trace on --frequency 2000
+    kill -KILL $agent
+    wait $agent || true
+done
 record -o after-kill -e intel_pt//u -a true
 "#;
 

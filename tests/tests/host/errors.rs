@@ -137,8 +137,10 @@ fn a_file_that_is_not_perf_data_leaves_the_output_alone() -> Result<()> {
         command("decode").arg(folder.path().join("missing")),
         "No such file",
     );
+    // The header of an empty recording in pipe mode.
+    fs::write(&input, [&b"PERFILE2"[..], &16u64.to_le_bytes()].concat())?;
     assert_refused(
-        command("decode").arg(&result).arg("-o").arg(&result),
+        command("decode").arg(&input).arg("-o").arg(&input),
         "would overwrite",
     );
     assert_eq!(fs::read_to_string(result)?, "kept");

@@ -65,7 +65,7 @@ fn perf_finds_the_same_stacks_as_decode_and_nothing_of_an_outsider() -> Result<(
     };
     for part in [
         "main;outer;middle;heavy",
-        "main;outer;middle;in_kernel;",
+        "main;outer;middle;in_kernel;read",
         "vfs_read",
     ] {
         assert!(
