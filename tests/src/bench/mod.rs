@@ -4,6 +4,7 @@ pub mod code;
 mod etm_decode;
 pub mod perf_data;
 mod pt_decode;
+mod sampling;
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -23,6 +24,11 @@ pub struct Benchmark {
 
 /// Every benchmark.
 pub const BENCHMARKS: &[Benchmark] = &[
+    Benchmark {
+        name: "sampling",
+        about: "`snapshot` beside `perf record --call-graph dwarf` and `perf script`, one round",
+        run: sampling::run,
+    },
     Benchmark {
         name: "pt-decode",
         about: "Intel PT decoding beside libipt's block decoder, on one core",

@@ -135,3 +135,31 @@ fn processes_that_live_20_ms() -> Result<()> {
     let script = "for n in $(seq 60); do /usr/bin/python3 -c 'sum(range(400000))'; done";
     check("/usr/bin/python3", snapshot("", "sh -c").arg(script), 95.0)
 }
+
+#[test]
+fn in_steady_state_nearly_all_stacks_end_in_the_kernel() -> Result<()> {
+    if !require_sampling() || !require_programs(&["xz"]) {
+        return Ok(());
+    }
+    let mut xz = Command::new("xz");
+    let xz = Running::start(
+        xz.stdin(std::fs::File::open("/dev/urandom")?)
+            .stdout(Stdio::null()),
+    )?;
+    let agent =
+        tests::host::Server::agent(&format!("--pid {} --frequency 997 --trace off", xz.pid()))?;
+    let after = |samples: f64| {
+        wait_until("there are samples", || {
+            Ok(agent.scrape()?.sum("stacks_unwound_total", "") > samples)
+        })?;
+        let scrape = agent.scrape()?;
+        anyhow::Ok(["kernel", ""].map(|by| scrape.sum("stacks_unwound_total", by)))
+    };
+    let warm = after(500.0)?;
+    let end = after(warm[1] + 1000.0)?;
+    assert!(
+        (end[0] - warm[0]) / (end[1] - warm[1]) >= 0.98,
+        "from {warm:?} to {end:?}"
+    );
+    Ok(())
+}
