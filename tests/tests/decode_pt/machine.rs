@@ -99,19 +99,34 @@ fn two_processes_have_the_branches_and_times_that_libipt_gives_them() -> Result<
         }
         stays.sort_by_key(|(time, ..)| *time);
 
-        let ours = timed_branches(&machine.capture.save()?)?;
+        let file = machine.capture.save()?;
+        let (ours, perfs) = (timed_branches(&file)?, perf::timed_branches(&file)?);
+        let mut disputed = 0;
         for pid in PIDS {
             let (ours, theirs) = (of(pid, &ours), stays.iter().filter(|stay| stay.1 == pid));
             let ours = Vec::from_iter(ours.chunk_by(|_, ((from, _), ..)| *from != 0));
             ensure!(ours.len() == theirs.clone().count());
             for (ours, (time, _, theirs)) in ours.iter().zip(theirs) {
-                same(&[ours[0].2], &[*time]).context("the time of a start")?;
+                // Now and then libipt's time is a microsecond behind perf's, and we cannot have both.
+                if ours[0].2 != *time {
+                    ensure!(
+                        perfs.contains(&ours[0]),
+                        "{:x?} is neither at libipt's time {time:x} nor at perf's",
+                        ours[0]
+                    );
+                    disputed += 1;
+                }
                 // libipt shows neither a stop nor the last branch before an overflow.
                 ensure!(ours.len().abs_diff(theirs.len()) <= 1);
                 let ours = ours.iter().map(|(branch, ..)| *branch).take(theirs.len());
                 same(&Vec::from_iter(ours), theirs)?;
             }
         }
+        ensure!(
+            disputed * 5 <= stays.len(),
+            "{disputed} of {} starts differ from libipt's",
+            stays.len()
+        );
         Ok(())
     })
 }
