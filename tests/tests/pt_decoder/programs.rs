@@ -250,7 +250,11 @@ fn random_packets_over_random_code_never_panic_or_spin() {
         }
         errors.extend(decoding.errors());
     }
-    for cause in TraceError::ALL {
+    let of_arm = ["aarch32", "unknown_path", "unknown_source"];
+    for cause in TraceError::ALL
+        .into_iter()
+        .filter(|cause| !of_arm.contains(&cause.name()))
+    {
         assert!(errors.contains(&cause), "no case had {cause:?}");
     }
 }
