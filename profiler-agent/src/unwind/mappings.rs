@@ -1,6 +1,6 @@
 //! Chooses the mappings of a process that eBPF gets.
 
-use profiler_ebpf::unwind::tables::{MAPPINGS, MAX_EXTENT};
+use profiler_ebpf::unwind::tables::{MAPPINGS, MAX_EXTENT, NO_START};
 
 use super::loader::Code;
 use crate::process::{AddressSpace, Mapping};
@@ -61,7 +61,10 @@ pub fn select<'a>(
         }
         follows_jit = is_jit;
     }
-    entries.retain(|entry| entry.offset.saturating_add(entry.end - entry.start) < MAX_EXTENT);
+    // `/proc` lists the vsyscall page, whose address is too high for the tables' search.
+    entries.retain(|entry| {
+        entry.end <= NO_START && entry.offset.saturating_add(entry.end - entry.start) < MAX_EXTENT
+    });
     if entries.len() > MAPPINGS as usize {
         let needed: Vec<_> = needed.map(|mapping| mapping.start).collect();
         entries.sort_by_cached_key(|entry| {
