@@ -52,8 +52,10 @@ impl Annotation {
 
 /// The size of a piece of a stack. A read of user memory is all or nothing, so it is the smallest page.
 pub const STACK_PAGE_BYTES: usize = 4096;
-/// How far up a stack is handed over: 256 KiB.
-pub const MAX_STACK_PAGES: u32 = 64;
+/// How far up a stack is handed over at first: 256 KiB.
+pub const STACK_PAGES: u32 = 64;
+/// How far it is once the agent has found that its process needs more: 1 MiB.
+pub const MAX_STACK_PAGES: u32 = 256;
 
 /// A page of a stack that the agent must finish. Pages that were never touched are left out.
 #[repr(C)]

@@ -132,6 +132,9 @@ impl Loader {
             && (index + 1..)
                 .zip(words)
                 .all(|(index, &word)| self.store.get(index) == word);
+        if self.store.get(PROCESS_KEYS + slot) != key {
+            self.store.set(PAGES_NEEDED + slot, 0);
+        }
         if !is_loaded {
             self.store.announce(PROCESS_KEYS + slot, 0);
             (index + 1..)
@@ -139,6 +142,13 @@ impl Loader {
                 .for_each(|(index, &word)| self.store.set(index, word));
             self.store.set(index, time);
             self.store.set(PROCESS_KEYS + slot, key);
+        }
+    }
+
+    /// Asks eBPF to hand over at least `pages` of the stacks of a process that is loaded.
+    pub fn need_pages(&mut self, key: u64, pages: u64) {
+        if let Some(index) = self.store.process(key).map(|slot| PAGES_NEEDED + slot) {
+            self.store.set(index, self.store.get(index).max(pages));
         }
     }
 

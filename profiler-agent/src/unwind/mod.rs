@@ -9,7 +9,10 @@ mod chunk;
 mod go;
 mod loader;
 mod mappings;
+mod reach;
 mod store;
+
+use std::cell::Cell;
 
 use profiler_ebpf::annotation::MAX_USER_FRAMES;
 pub use profiler_ebpf::unwind::End;
@@ -21,6 +24,7 @@ use crate::image::Images;
 use crate::process::{Mapping, Process, wall_time};
 use crate::record::{Rest, Sample};
 use loader::Loader;
+use reach::Watched;
 
 /// The causes of a truncated stack, with their labels.
 pub const TRUNCATIONS: [(End, &str); 8] = [
@@ -87,13 +91,19 @@ impl Unwinder {
             }
             Ok(())
         };
+        let mut pages_needed = None;
         match (verify(), stack.rest) {
             (Err(end), _) => unwound.end = end,
             (Ok(()), Some(rest)) if unwound.end == End::Compat => {
                 unwound.walk_32_bit(&rest, process)
             }
             (Ok(()), Some(rest)) => {
-                let end = self.walk(&mut unwound, &rest, sample.task.tid, process, images);
+                let copy = Watched {
+                    copy: rest.copy,
+                    missed: Cell::new(None),
+                };
+                let end = self.walk(&mut unwound, &rest, &copy, sample.task.tid, images);
+                pages_needed = copy.pages_needed().filter(|_| end == End::Unreadable);
                 unwound.end = if (unwound.end, end) == (End::NoRoom, End::Unreadable) {
                     End::NoRoom
                 } else {
@@ -116,6 +126,9 @@ impl Unwinder {
             // eBPF would follow frame pointers through those that no sample has been in yet.
             process.space.look_for_trampolines(sample.task.tid);
             self.loader.load_process(key, sample.time, process, needed);
+            if let Some(pages) = pages_needed {
+                self.loader.need_pages(key, pages);
+            }
         }
         unwound
     }
@@ -129,17 +142,18 @@ impl Unwinder {
         &mut self,
         unwound: &mut Unwound<'a>,
         rest: &Rest<'_>,
+        copy: &Watched<'_>,
         tid: u32,
-        process: &'a Process,
         images: &mut Images,
     ) -> End {
+        let process = unwound.process;
         let (arch, mut cursor) = rest.start.cursor();
         loop {
             let stepped = unwound
                 .push(cursor.instruction, process)
                 .and_then(|mapping| {
                     let rule = self.rule(&arch, cursor.instruction, mapping, tid, images);
-                    cursor.step(&arch, &rule, &rest.copy)
+                    cursor.step(&arch, &rule, copy)
                 });
             if let Err(end) = stepped {
                 return end;

@@ -24,9 +24,11 @@ const GENERATION_COUNT: u32 = 4096;
 /// The [`process_key`] of each slot, or 0.
 pub const PROCESS_KEYS: u32 = GENERATIONS + GENERATION_COUNT;
 const PROCESS_COUNT: u32 = 512;
+/// For each slot, how many pages its stacks have been found to need, or 0.
+pub const PAGES_NEEDED: u32 = PROCESS_KEYS + PROCESS_COUNT;
 /// Each slot holds the time as of which it is right, then [`MAPPINGS`] starts, sorted and padded with
 /// [`NO_START`], then as many [`mapping_word`]s.
-const PROCESSES: u32 = PROCESS_KEYS + PROCESS_COUNT;
+const PROCESSES: u32 = PAGES_NEEDED + PROCESS_COUNT;
 /// The most mappings in a slot. Only those that were sampled are there.
 pub const MAPPINGS: u32 = 64;
 /// The start of an unused mapping.

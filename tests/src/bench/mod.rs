@@ -4,7 +4,7 @@ pub mod code;
 mod etm_decode;
 pub mod perf_data;
 mod pt_decode;
-mod sampling;
+pub mod sampling;
 
 use std::num::NonZeroUsize;
 use std::time::Duration;

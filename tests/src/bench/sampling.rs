@@ -114,7 +114,7 @@ fn ebpf_mib(snapshot: &mut Command) -> Result<f64> {
 }
 
 /// Source that keeps rustc's front end and LLVM busy for longer than a measurement.
-fn large_program() -> Result<String> {
+pub fn large_program() -> Result<String> {
     let (mut types, mut calls) = (String::new(), String::new());
     for n in 0..400 {
         writeln!(

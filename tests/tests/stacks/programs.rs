@@ -163,3 +163,18 @@ fn in_steady_state_nearly_all_stacks_end_in_the_kernel() -> Result<()> {
     );
     Ok(())
 }
+
+/// It has a frame that is larger than what eBPF hands over at first, and so much code that many
+/// samples are handed over.
+#[test]
+fn rustc() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    std::fs::write(
+        folder.path().join("large.rs"),
+        tests::bench::sampling::large_program()?,
+    )?;
+    // At the default rate, since a loaded machine could not take its stacks any faster.
+    let mut snapshot =
+        command("snapshot -f summary --trace off --duration 5s -- rustc -O large.rs");
+    check("rustc", snapshot.current_dir(&folder), 85.0)
+}

@@ -13,10 +13,12 @@ use aya_ebpf::helpers::{
 };
 use aya_ebpf::programs::PerfEventContext;
 use profiler_ebpf::annotation::{
-    MAX_KERNEL_FRAMES, MAX_STACK_PAGES, MAX_USER_FRAMES, STACK_PAGE_BYTES, StackPage,
+    MAX_KERNEL_FRAMES, MAX_STACK_PAGES, MAX_USER_FRAMES, STACK_PAGE_BYTES, STACK_PAGES, StackPage,
 };
 use profiler_ebpf::cpu::Word;
-use profiler_ebpf::unwind::tables::{ADDRESS_MASK, EPOCH, PROCESS_KEYS, Tables, process_index};
+use profiler_ebpf::unwind::tables::{
+    ADDRESS_MASK, EPOCH, PAGES_NEEDED, PROCESS_KEYS, Tables, process_index,
+};
 use profiler_ebpf::unwind::{Arch, Cursor, End, Memory, REGISTERS};
 
 use crate::maps::{Cpu, Loaded, SCRATCH, STACKS, Scratch};
@@ -92,12 +94,22 @@ pub fn user_stack(context: &PerfEventContext, cpu: Cpu, scratch: &mut Scratch) {
         scratch.annotation.end = End::Compat as u32;
         return;
     }
-    if walk(scratch).is_none() {
+    let is_loaded = walk(scratch).is_some();
+    if !is_loaded {
         start(&mut scratch.cursor);
         (scratch.annotation.user_frames, scratch.annotation.end) = (0, End::Miss as u32);
     }
     if scratch.annotation.end == End::Miss as u32 {
-        hand_over(cpu, scratch);
+        let needed = is_loaded
+            .then(|| Loaded.word(PAGES_NEEDED + scratch.slot))
+            .flatten();
+        hand_over(
+            cpu,
+            scratch,
+            needed
+                .map_or(0, |pages| pages as u32)
+                .clamp(STACK_PAGES, MAX_STACK_PAGES),
+        );
     }
 }
 
@@ -178,7 +190,7 @@ extern "C" fn frame(depth: u64, _: *mut c_void) -> i64 {
 }
 
 #[inline(always)]
-fn hand_over(cpu: Cpu, scratch: &mut Scratch) {
+fn hand_over(cpu: Cpu, scratch: &mut Scratch, pages: u32) {
     let lowest = scratch
         .cursor
         .lowest_address(&ARCH, &UserMemory)
@@ -196,12 +208,7 @@ fn hand_over(cpu: Cpu, scratch: &mut Scratch) {
         generated::bpf_probe_read_kernel(into.cast(), size_of::<Cursor>() as u32, cursor.cast());
         scratch.annotation.ticket =
             cpu.get(Word::Handovers) << 16 | u64::from(bpf_get_smp_processor_id());
-        bpf_loop(
-            MAX_STACK_PAGES,
-            page as *mut c_void,
-            (&raw mut first_page).cast(),
-            0,
-        );
+        bpf_loop(pages, page as *mut c_void, (&raw mut first_page).cast(), 0);
     }
 }
 
