@@ -84,7 +84,7 @@ pub fn write_svg(profile: &Profile, about: &About, out: &mut impl Write) -> Resu
     let mut options = Options::default();
     options.title.clone_from(&about.title);
     // This palette sets kernel frames apart. Colours follow names, so they are the same in every graph.
-    options.colors = Palette::Multi(MultiPalette::Java);
+    options.colors = Palette::Multi(MultiPalette::Perl);
     options.deterministic = true;
     let lines: Vec<_> = lines(profile).iter().collect();
     Ok(flamegraph::from_lines(

@@ -112,6 +112,9 @@ impl Rows {
 
         let go = image.go().map_or(0..0, |table| table.text.clone());
         let go = go.start.max(gap.start)..go.end.min(gap.end);
+        if kind == Kind::UNKNOWN && arch.call_pushes {
+            self.add_framed_stub(image, gap.clone());
+        }
         let has_rules = image.frames().is_some_and(|frames| !frames.is_empty());
         let entry = elf.offset(elf.entry).filter(|entry| {
             has_rules && elf.entry != 0 && gap.contains(entry) && !go.contains(entry)
@@ -175,6 +178,23 @@ impl Rows {
                 self.push(function.range.end, Rule::of(Kind::UNKNOWN));
             }
         }
+    }
+
+    /// GCC's `__do_global_dtors_aux` has no rules, and runs a program's exit handlers from a frame
+    /// that it sets up with `push %rbp; cmpq $0, ...; mov %rsp, %rbp`.
+    fn add_framed_stub(&mut self, image: &Image, gap: Range<u64>) -> Option<()> {
+        let mut code = [0; SHORTEST_FRAMED as usize];
+        let code = code
+            .get_mut(..(gap.end - gap.start) as usize)
+            .filter(|code| code.len() > 32)?;
+        image.read(gap.start, code);
+        let is_prologue =
+            |bytes: &[u8]| matches!(bytes, [0x55, 0x48, 0x83, 0x3d, .., 0x48, 0x89, 0xe5]);
+        let body = code.windows(12).position(is_prologue)? + 12;
+        let epilogue = body + memchr::memmem::find(&code[body..], &[0x5d, 0xc3])?;
+        self.push(gap.start + body as u64, Rule::of(Kind::FRAME_POINTER));
+        self.push(gap.start + epilogue as u64 + 1, Rule::of(Kind::UNKNOWN));
+        Some(())
     }
 
     /// The C library's `_init` and `_fini`. Being first in their pages, they often take a page fault.

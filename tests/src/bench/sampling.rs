@@ -6,12 +6,13 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::Settings;
 use super::perf_data::cost;
 use crate::host::{Running, command};
+use crate::rig::output;
 
 const SECONDS: u32 = 10;
 const PYTHON: &str = "import json, zlib\nwhile True: zlib.compress(json.dumps([str(n) for n in range(9999)]).encode())";
@@ -37,7 +38,10 @@ pub(super) fn run(_: &Settings) -> Result<()> {
                 .args(&program[1..])
                 .current_dir(&folder)
                 .stdin(File::open("/dev/urandom")?);
-            Running::start(target.stdout(Stdio::null()))
+            let target = Running::start(target.stdout(Stdio::null()))?;
+            // perf misses the threads that start while it attaches.
+            std::thread::sleep(std::time::Duration::from_millis(300));
+            Ok(target)
         };
         let name = program[0].rsplit('/').next().unwrap_or_default();
         println!("| {name} | {} |", compare(start, folder.path())?);
@@ -73,6 +77,18 @@ fn compare(start: impl Fn() -> Result<Running>, folder: &Path) -> Result<String>
             .args(["script", "--no-inline", "-F", "comm,ip,sym", "-i"])
             .arg(&data),
     )?;
+
+    let by_perf = output(
+        Command::new("perf")
+            .args(["script", "-F", "tid", "-i"])
+            .arg(&data),
+    )?
+    .split_whitespace()
+    .count();
+    ensure!(
+        by_perf as u32 > 80 * SECONDS,
+        "perf has only {by_perf} samples"
+    );
 
     let summary: Value = serde_json::from_slice(&fs::read(summary)?)?;
     let count = |field: &str| {

@@ -11,7 +11,7 @@ use tests::rig::{output, require_programs, workspace};
 /// `snapshot` of `program`, with its summary on standard output.
 fn snapshot(flags: &str, program: &str) -> Command {
     let mut snapshot = command(&format!(
-        "snapshot --format summary --trace off --frequency 997 {flags} -- {program}"
+        "snapshot --format summary --trace off --frequency 1999 {flags} -- {program}"
     ));
     snapshot.current_dir(workspace().join("tests/workloads"));
     snapshot
