@@ -85,6 +85,7 @@ impl Report {
             branches: (self.format == Format::Branches).then_some(&mut lines),
             samples: self.perf.as_mut().map(|perf| perf as _),
             traced_stacks: self.traced || shows_stacks,
+            timeline: false,
         };
         let mut builder = Builder::new(source, store, listeners);
         let (mut profile, result) = feed(&mut builder)?;

@@ -19,6 +19,7 @@ fn profile(samples: &[(String, Vec<String>, u64)]) -> Profile {
             comm: "a".into(),
             workload: workload.as_str().into(),
             cgroup: None,
+            ..Default::default()
         };
         let owner = profile.owners.insert_full(owner).0 as u32;
         let frames = functions.iter().map(|name| {
@@ -48,6 +49,7 @@ fn profile(samples: &[(String, Vec<String>, u64)]) -> Profile {
             owner,
             frames: frames.collect(),
             truncated: false,
+            ..Default::default()
         };
         *profile.stacks.entry(stack).or_default() += Weight {
             samples: 1,

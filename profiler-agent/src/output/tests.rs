@@ -19,6 +19,7 @@ fn profile(comm: &[u8], stacks: &[(&[&[u8]], bool, u64)]) -> Profile {
         comm: printable(comm),
         workload: printable(comm),
         cgroup: Some(format!("/a.service/pod{}/{}", "1".repeat(32), "2".repeat(64)).into()),
+        ..Default::default()
     });
     profile.modules.insert(Module {
         path: "/bin/app".into(),
@@ -54,6 +55,7 @@ fn profile(comm: &[u8], stacks: &[(&[&[u8]], bool, u64)]) -> Profile {
             owner: 0,
             frames: frames.collect(),
             truncated,
+            ..Default::default()
         };
         profile.stacks.insert(
             stack,

@@ -36,4 +36,6 @@ pub struct Listeners<'a> {
     pub samples: Option<&'a mut dyn SampleListener>,
     /// Whether the profile is to have the call stacks of the trace, which makes decoding slower.
     pub traced_stacks: bool,
+    /// Whether the profile is to have a timeline.
+    pub timeline: bool,
 }

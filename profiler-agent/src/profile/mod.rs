@@ -3,15 +3,20 @@
 mod branches;
 mod builder;
 mod listeners;
+mod merge;
 mod model;
 mod namer;
 mod refine;
+mod timeline;
 mod tracing;
 
 pub use builder::Builder;
 pub use listeners::{Listeners, SampleListener, Sampled};
+pub use merge::Importer;
 pub use model::{
-    Edge, Frame, Function, Measure, Owner, Profile, Stack, Taken, Totals, Traced, Weight,
+    Edge, Frame, Function, Measure, Owner, Profile, Slice, Stack, State, Taken, Totals, Traced,
+    Weight,
 };
 pub use refine::refine;
+pub use timeline::{SlowCall, Span, Timeline, TracedCall};
 pub use tracing::BranchListener;

@@ -2,9 +2,11 @@
 
 use std::ops::AddAssign;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use foldhash::fast::RandomState;
 
+use super::Timeline;
 use crate::image::Module;
 use crate::lbr::Stitch;
 use crate::trace::Outcome;
@@ -26,7 +28,7 @@ pub struct Profile {
     pub functions: Set<Function>,
     /// The sampled places in them.
     pub frames: Set<Frame>,
-    /// The samples.
+    /// The samples and the waits.
     pub stacks: Map<Stack, Weight>,
     /// What trace showed, by owner and function.
     pub traced: Map<(u32, u32), Traced>,
@@ -36,6 +38,8 @@ pub struct Profile {
     pub traced_ns: Map<u32, u64>,
     /// The taken branches of the samples' branch stacks.
     pub branches: Map<Edge, Taken>,
+    /// What happened when, where that was asked for.
+    pub timeline: Timeline,
     /// Counts of records.
     pub totals: Totals,
 }
@@ -50,7 +54,7 @@ pub struct Measure {
 }
 
 /// The threads of one process that share a name and a cgroup.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Owner {
     /// The process.
     pub pid: u32,
@@ -60,6 +64,10 @@ pub struct Owner {
     pub workload: Arc<str>,
     /// The path of its cgroup.
     pub cgroup: Option<Arc<str>>,
+    /// Its real user ID, where the source has it.
+    pub uid: Option<u32>,
+    /// What else is known of its cgroup, sorted by key.
+    pub labels: Arc<[(Arc<str>, Arc<str>)]>,
 }
 
 /// A function.
@@ -86,8 +94,37 @@ pub struct Frame {
     pub is_inlined: bool,
 }
 
-/// What samples are grouped by.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// What a thread was doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum State {
+    /// It had a CPU.
+    #[default]
+    Running,
+    /// It waited for something to happen.
+    Blocked,
+    /// It waited for a CPU.
+    Runnable,
+    /// It waited because its cgroup had used up its CPU quota.
+    Throttled,
+}
+
+impl State {
+    /// Every state.
+    pub const ALL: [Self; 4] = [
+        Self::Running,
+        Self::Blocked,
+        Self::Runnable,
+        Self::Throttled,
+    ];
+
+    /// Its label.
+    pub fn name(self) -> &'static str {
+        ["running", "blocked", "runnable", "throttled"][self as usize]
+    }
+}
+
+/// What samples and waits are grouped by.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Stack {
     /// The event.
     pub measure: u32,
@@ -97,6 +134,9 @@ pub struct Stack {
     pub frames: Vec<u32>,
     /// Whether frames are missing at the root.
     pub truncated: bool,
+    /// In any state but running, the leaf is a frame such as `[blocked: futex]`, the weight's
+    /// `period` is nanoseconds, and its `samples` are waits.
+    pub state: State,
 }
 
 /// How much a stack was sampled.
@@ -186,6 +226,37 @@ pub struct Totals {
     pub unowned_trace_bytes: u64,
     /// What decoding found.
     pub trace: Outcome,
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        let add = |into: &mut [u64], from: &[u64]| {
+            std::iter::zip(into, from).for_each(|(into, from)| *into += from)
+        };
+        add(&mut self.truncated, &other.truncated);
+        add(&mut self.stitches, &other.stitches);
+        self.samples += other.samples;
+        self.lost += other.lost;
+        self.unwound_by_agent += other.unwound_by_agent;
+        self.branch_entries += other.branch_entries;
+        self.aux_samples += other.aux_samples;
+        self.trace_bytes += other.trace_bytes;
+        self.unowned_trace_bytes += other.unowned_trace_bytes;
+        self.trace += other.trace;
+    }
+}
+
+/// What a running agent gathered in one tick.
+#[derive(Clone, Debug)]
+pub struct Slice {
+    /// The samples and the waits.
+    pub profile: Profile,
+    /// When the tick began.
+    pub start: SystemTime,
+    /// When it ended.
+    pub end: SystemTime,
+    /// The slow calls that were caught, each as a profile with a timeline.
+    pub captures: Vec<Profile>,
 }
 
 impl Profile {

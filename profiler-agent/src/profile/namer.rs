@@ -118,6 +118,7 @@ impl Namer {
             comm,
             workload,
             cgroup: cgroup.map(|cgroup| cgroup.path.clone()),
+            ..Owner::default()
         };
         let owner = self.profile.owners.insert_full(owner).0 as u32;
         self.last_owner = cgroup_id.is_none().then_some((key, owner));
@@ -166,6 +167,7 @@ impl Namer {
             owner,
             frames,
             truncated,
+            ..Stack::default()
         };
         if has_user_frames {
             self.doubts.note(sample, user, &stack);

@@ -151,6 +151,7 @@ impl Tree {
                 owner,
                 frames,
                 truncated: !self.is_bottom(outer),
+                ..Default::default()
             };
             *profile.traced_stacks.entry(stack).or_default() += Weight {
                 samples: count,
