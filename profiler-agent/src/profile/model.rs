@@ -62,6 +62,8 @@ pub struct Owner {
     pub comm: Arc<str>,
     /// Its service or container, or else the name of its process.
     pub workload: Arc<str>,
+    /// The name of its process, or nothing.
+    pub process: Arc<str>,
     /// The path of its cgroup.
     pub cgroup: Option<Arc<str>>,
     /// Its real user ID, where the source has it.

@@ -118,6 +118,7 @@ impl Namer {
             comm,
             workload,
             cgroup: cgroup.map(|cgroup| cgroup.path.clone()),
+            process: process.name.clone().unwrap_or_default(),
             ..Owner::default()
         };
         let owner = self.profile.owners.insert_full(owner).0 as u32;
