@@ -15,6 +15,7 @@ mod rings;
 mod scope;
 mod settings;
 mod stream;
+mod trace_control;
 mod trace_group;
 mod tracer;
 
@@ -32,6 +33,7 @@ pub use reader::Stopper;
 pub use scope::Scope;
 pub use settings::{Sampling, TraceMode, TraceWindows, Unwinding};
 pub use stream::{Status, Stream};
+pub use trace_control::{Control, TraceLoan};
 pub use trace_group::TracePmu;
 
 use privileges::Limits;
@@ -72,6 +74,11 @@ impl Capture {
     /// Whether trace snapshots may come.
     pub fn may_trace(&self) -> bool {
         self.tracer.snapshot_size().is_some()
+    }
+
+    /// A handle for other threads, which works once the capture streams.
+    pub fn control(&self) -> Control {
+        self.tracer.control()
     }
 
     /// Why the agent unwinds every stack, where it was not asked to.

@@ -75,9 +75,7 @@ impl Reader {
                 program,
                 ..
             } = &mut self.capture;
-            if tracer.next_change().is_some_and(|change| change <= now) {
-                tracer.change(program, rings);
-            }
+            tracer.attend(program, rings);
             if now >= next_tick {
                 next_tick = now + tick;
                 tracer.refresh_clock();
@@ -96,6 +94,7 @@ impl Reader {
     fn wait(&self, stopped: &PipeReader, deadline: Instant) -> Result<bool> {
         let fds = [stopped.as_fd(), self.capture.program.stacks_fd()]
             .into_iter()
+            .chain(self.capture.tracer.fds())
             .chain(self.capture.rings.fds());
         let mut fds: Vec<_> = fds
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))

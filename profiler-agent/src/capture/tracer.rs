@@ -1,5 +1,6 @@
 //! Opens and closes the trace groups, as `--trace` says.
 
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,7 @@ use aya::programs::raw_trace_point::RawTracePointLink;
 
 use super::program::Program;
 use super::rings::Rings;
+use super::trace_control::{Control, Loans};
 use super::trace_group::{TraceGroup, TracePmu};
 use super::{Sampling, TraceMode, TraceWindows};
 use crate::record::{AuxQueue, Events};
@@ -34,6 +36,8 @@ pub struct Tracer {
     /// The sample IDs of the last window, whose samples may still be queued.
     last_ids: Vec<(u64, u32)>,
     events: Arc<Events>,
+    /// Dropped after the window, so that a borrower who still waits finds the PMU free.
+    loans: Loans,
 }
 
 impl Tracer {
@@ -49,6 +53,7 @@ impl Tracer {
             explained: Vec::new(),
             last_ids: Vec::new(),
             events: Arc::default(),
+            loans: Loans::new()?,
         };
         // Older cores cannot trace and record branches at once.
         if sampling.trace != TraceMode::Off && sampling.lbr.is_none() {
@@ -88,13 +93,35 @@ impl Tracer {
         Arc::clone(&self.events)
     }
 
-    /// When [`Self::change`] is due.
+    pub fn control(&self) -> Control {
+        self.loans.control()
+    }
+
+    /// The descriptors that become readable when [`Self::attend`] is due.
+    pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        std::iter::once(self.loans.as_fd())
+    }
+
+    /// When [`Self::attend`] is due at the latest.
     pub fn next_change(&self) -> Option<Instant> {
         self.next_change
     }
 
+    /// Does what is due. It is called whenever the thread wakes.
+    pub fn attend(&mut self, program: &mut Program, rings: &Rings) {
+        let was_lent = self.loans.is_lent();
+        let borrowers = self.loans.receive();
+        if self.loans.is_lent() {
+            self.close_window(program, rings);
+            self.next_change = None;
+        } else if was_lent || self.next_change.is_some_and(|due| due <= Instant::now()) {
+            self.change(program, rings);
+        }
+        drop(borrowers);
+    }
+
     /// Closes the window that is open, or else tries to open one.
-    pub fn change(&mut self, program: &mut Program, rings: &Rings) {
+    fn change(&mut self, program: &mut Program, rings: &Rings) {
         let wait = if self.open.is_some() {
             self.close_window(program, rings);
             self.windows.map(|windows| windows.period - windows.length)
