@@ -3,6 +3,8 @@
 
 mod text;
 
+mod logging;
+
 mod sys;
 
 mod cgroup;
@@ -27,5 +29,9 @@ pub mod profile;
 
 pub mod metrics;
 pub mod output;
+
+pub mod state;
+
+pub mod http;
 
 pub mod cli;

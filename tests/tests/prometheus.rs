@@ -3,14 +3,12 @@
 //! It is a test program of its own so that no other test competes for the CPUs.
 
 use std::fs::{self, File};
-use std::net::TcpListener;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::Result;
 use rustix::process::Signal;
-use serde_json::Value;
-use tests::host::{Running, Server, require_sampling, wait_until};
+use tests::host::{Prometheus, Running, Server, require_sampling, wait_until};
 use tests::rig::{output, require_programs};
 
 fn busy(program: &str) -> Result<Running> {
@@ -20,38 +18,6 @@ fn busy(program: &str) -> Result<Running> {
             .stdin(File::open("/dev/urandom")?)
             .stdout(Stdio::null()),
     )
-}
-
-fn prometheus(folder: &std::path::Path, target: &str) -> Result<Server> {
-    let config = format!(
-        "scrape_configs: [{{job_name: agent, scrape_interval: 1s, static_configs: [{{targets: ['{target}']}}]}}]"
-    );
-    fs::write(folder.join("prometheus.yml"), config)?;
-    let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
-    let mut server = Command::new("prometheus");
-    server.args([
-        "--config.file=prometheus.yml",
-        "--storage.tsdb.path=data",
-        "--web.listen-address",
-        &address,
-    ]);
-    Ok(Server {
-        process: Running::start(server.current_dir(folder).stderr(Stdio::null()))?,
-        address,
-    })
-}
-
-fn query(prometheus: &Server, query: &str) -> Option<f64> {
-    let answer: Value = serde_json::from_str(
-        &prometheus
-            .get(&format!("/api/v1/query?query={query}"))
-            .ok()?,
-    )
-    .ok()?;
-    answer["data"]["result"][0]["value"][1]
-        .as_str()?
-        .parse()
-        .ok()
 }
 
 #[test]
@@ -66,7 +32,7 @@ fn cpu_seconds_agree_with_the_kernel_and_an_outsider_appears_nowhere() -> Result
         target.pid()
     ))?;
     let folder = tempfile::tempdir()?;
-    let prometheus = prometheus(folder.path(), &agent.address)?;
+    let prometheus = Prometheus::scraping(&agent.address, "")?;
     let before = target.cpu_seconds()?;
     target.signal(Signal::CONT)?;
     wait_until("xz has run", || Ok(target.cpu_seconds()? > before + 6.0))?;
@@ -102,10 +68,11 @@ fn cpu_seconds_agree_with_the_kernel_and_an_outsider_appears_nowhere() -> Result
     );
 
     wait_until("Prometheus has the same total", || {
-        Ok(query(&prometheus, "sum(profiler_cpu_seconds_total)")
+        Ok(prometheus
+            .value("sum(profiler_cpu_seconds_total)")
             .is_some_and(|total| total == sampled))
     })?;
-    assert_eq!(query(&prometheus, "min_over_time(up[1h])"), Some(1.0));
+    assert_eq!(prometheus.value("min_over_time(up[1h])"), Some(1.0));
     let saved = folder.path().join("metrics");
     fs::write(&saved, &scrape.0)?;
     output(

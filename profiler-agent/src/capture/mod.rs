@@ -52,10 +52,15 @@ pub struct Capture {
 }
 
 impl Capture {
+    /// Finds the mistakes that show without privileges.
+    pub fn check(scope: &Scope, sampling: &Sampling) -> Result<()> {
+        sampling.check()?;
+        scope.check()
+    }
+
     /// Starts sampling `scope`.
     pub fn open(scope: &Scope, sampling: &Sampling) -> Result<Self> {
-        sampling.check()?;
-        scope.check()?;
+        Self::check(scope, sampling)?;
         check_privileges()?;
         let limits = Limits::raise();
         let mut tracer = Tracer::new(sampling)?;

@@ -8,7 +8,6 @@ mod run;
 mod snapshot;
 mod stop;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -43,20 +42,12 @@ pub fn main() -> ExitCode {
             if error.use_stderr()
                 && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
         {
-            // The cause and any tip, without the usage.
-            let text = error.to_string();
-            let parts = text
-                .split("\n\n")
-                .filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
-            let parts: Vec<_> = parts
-                .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
-                .collect();
-            eprintln!("{}", parts.join("; "));
+            eprintln!("error: {}", one_line(&error));
             return ExitCode::from(2);
         }
         Err(error) => error.exit(),
     };
-    start_logging();
+    crate::logging::start();
     let outcome = match cli.command {
         Command::Run(run) => on_runtime(run.execute()),
         Command::Snapshot(snapshot) => on_runtime(snapshot.execute()),
@@ -83,14 +74,15 @@ fn on_runtime(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCod
         .block_on(command)
 }
 
-fn start_logging() {
-    env_logger::Builder::from_env(
-        env_logger::Env::new().filter_or("PROFILER_LOG", "error,profiler_agent=info"),
-    )
-    .format(|out, record| match record.level() {
-        log::Level::Error => writeln!(out, "error: {}", record.args()),
-        log::Level::Warn => writeln!(out, "warning: {}", record.args()),
-        _ => writeln!(out, "{}", record.args()),
-    })
-    .init();
+/// The cause and any tip, without the usage.
+fn one_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let parts = text
+        .trim_start_matches("error: ")
+        .split("\n\n")
+        .filter(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+    let parts: Vec<_> = parts
+        .map(|part| part.split_whitespace().collect::<Vec<_>>().join(" "))
+        .collect();
+    parts.join("; ")
 }

@@ -1,9 +1,9 @@
 //! Prometheus metrics, within a fixed number of series. `docs/metrics.md` lists them.
 
+mod exposition;
 mod health;
 mod lbr;
 mod scrapers;
-mod server;
 mod top;
 
 use std::net::IpAddr;
@@ -12,15 +12,15 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
-use prometheus::{Counter, CounterVec, Opts, Registry, TextEncoder};
+use prometheus::{Counter, CounterVec, Opts, Registry};
 
-pub use server::serve;
+pub use exposition::count_series;
 
 use crate::capture::{Lbr, Sampling, Status};
 use crate::profile::Profile;
+use exposition::Exposition;
 use health::Health;
 use lbr::LbrMetrics;
-use scrapers::Scrapers;
 use top::Top;
 
 /// Longer names are cut in labels.
@@ -40,7 +40,7 @@ pub struct Metrics {
     watched: Vec<String>,
     /// How much of a sample's period makes one unit of its metrics.
     periods_per_unit: f64,
-    scrapers: Scrapers,
+    exposition: Exposition,
 }
 
 impl Metrics {
@@ -140,7 +140,7 @@ impl Metrics {
             watched,
             periods_per_unit: if event.counts_time() { 1e9 } else { 1.0 },
             registry,
-            scrapers: Scrapers::default(),
+            exposition: Exposition::default(),
         })
     }
 
@@ -202,12 +202,7 @@ impl Metrics {
 
     /// The text exposition format. A `scraper` is the address of a client that will work out rates.
     pub fn render(&mut self, scraper: Option<IpAddr>, now: Instant) -> Result<String> {
-        let mut families = self.registry.gather();
-        if let Some(scraper) = scraper {
-            self.scrapers
-                .introduce_new_series(scraper, &mut families, now);
-        }
-        Ok(TextEncoder::new().encode_to_string(&families)?)
+        self.exposition.render(self.registry.gather(), scraper, now)
     }
 
     fn update_watched(&mut self, profile: &Profile) {

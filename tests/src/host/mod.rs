@@ -2,6 +2,7 @@
 //! ever profiled here.
 
 mod process;
+mod prometheus;
 mod server;
 mod workload;
 
@@ -10,7 +11,8 @@ use std::process::Command;
 use anyhow::Result;
 
 pub use process::{Running, wait_until};
-pub use server::Server;
+pub use prometheus::Prometheus;
+pub use server::{Response, Server, http_get};
 pub use workload::{compile, go_workload, workload};
 
 use crate::folded::Folded;

@@ -21,7 +21,7 @@ await() {
 # serve NAME FLAGS: starts `run`, with its log in NAME.agent.
 serve() {
     local name=$1; shift
-    profiler-agent run --listen 127.0.0.1:0 "$@" 2> "$name.agent" & agent=$!
+    profiler-agent run --listen 127.0.0.1:0 --state-dir "/tmp/$name.state" "$@" 2> "$name.agent" & agent=$!
     await serving_or_dead "$name.agent"
     url=$(grep -o 'http://.*/metrics' "$name.agent") || { cat "$name.agent"; exit 1; }
 }

@@ -2,10 +2,10 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::mpsc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tempfile::TempDir;
 use tests::host::{Running, Server, command, folded, require_sampling, snapshot, wait_until};
 
@@ -139,24 +139,8 @@ fn a_running_agent_uses_a_file_once_it_is_there() -> Result<()> {
     }
     let mock = Mock::new(Some("debug"))?;
     let program = Running::start(Command::new(mock.folder.path().join("named")).arg("100000"))?;
-    let mut run = command(&format!(
-        "run --listen 127.0.0.1:0 --trace off --pid {}",
-        program.pid()
-    ));
-    let mut process = Running::start(mock.serve(&mut run).stderr(Stdio::piped()))?;
-    let log = BufReader::new(process.0.stderr.as_mut().context("it has no log")?).lines();
-    let address = log.map_while(Result::ok).find_map(|line| {
-        Some(
-            line.split_once("http://")?
-                .1
-                .strip_suffix("/metrics")?
-                .to_owned(),
-        )
-    });
-    let agent = Server {
-        address: address.context("the agent ended")?,
-        process,
-    };
+    let mut run = command(&format!("run --trace off --pid {}", program.pid()));
+    let agent = Server::start(mock.serve(&mut run))?;
     wait_until("the function has its name", || {
         Ok(agent.get("/metrics")?.contains("\"outer\""))
     })
