@@ -43,7 +43,8 @@ impl OutputArgs {
         // perf.data has runtime addresses, the kernel's among them.
         let destination = Destination::open(self.path(), format == Format::Perf)?;
         ensure!(
-            !matches!(format, Format::Pprof | Format::Perf) || !destination.is_terminal(),
+            !matches!(format, Format::Pprof | Format::Perfetto | Format::Perf)
+                || !destination.is_terminal(),
             "that format is binary: give -o FILE, or redirect it"
         );
         Ok(Report {
@@ -85,7 +86,8 @@ impl Report {
             branches: (self.format == Format::Branches).then_some(&mut lines),
             samples: self.perf.as_mut().map(|perf| perf as _),
             traced_stacks: self.traced || shows_stacks,
-            timeline: false,
+            timeline: self.format == Format::Perfetto,
+            ..Listeners::default()
         };
         let mut builder = Builder::new(source, store, listeners);
         let (mut profile, result) = feed(&mut builder)?;

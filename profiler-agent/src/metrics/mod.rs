@@ -1,5 +1,6 @@
 //! Prometheus metrics, within a fixed number of series. `docs/metrics.md` lists them.
 
+mod durations;
 mod exposition;
 mod health;
 mod lbr;
@@ -18,7 +19,11 @@ pub use exposition::count_series;
 
 use crate::capture::{Lbr, Sampling, Status};
 use crate::profile::Profile;
+<<<<<<< HEAD
 use exposition::Exposition;
+=======
+use durations::Durations;
+>>>>>>> 51e3b9c (profile: fill the timeline, and write it for Perfetto)
 use health::Health;
 use lbr::LbrMetrics;
 use top::Top;
@@ -36,6 +41,7 @@ pub struct Metrics {
     functions: Top<1>,
     traced: Option<(Top<1>, Top<2>)>,
     lbr: Option<LbrMetrics>,
+    durations: Option<Durations>,
     watched_totals: CounterVec,
     watched: Vec<String>,
     /// How much of a sample's period makes one unit of its metrics.
@@ -46,13 +52,17 @@ pub struct Metrics {
 impl Metrics {
     /// Fails unless there is room for `watched` within `max_series`.
     pub fn check(max_series: usize, watched: &[String]) -> Result<()> {
-        let needed = Health::SERIES + watched.len() + MIN_RANKED_SERIES;
+        let needed = Self::least(watched);
         ensure!(
             max_series >= needed,
             "--max-series {max_series} is too few: with {} watched functions, the least is {needed}",
             watched.len()
         );
         Ok(())
+    }
+
+    fn least(watched: &[String]) -> usize {
+        Health::SERIES + watched.len() + MIN_RANKED_SERIES
     }
 
     /// Shares out `max_series`. Trace gets a part only if the agent `may_trace`.
@@ -70,7 +80,8 @@ impl Metrics {
             Ok(family)
         };
         let (by_workload, by_function) = (&["workload"], &["workload", "function"]);
-        let ranked = max_series - Health::SERIES - watched.len();
+        let for_durations = Durations::room(max_series, Self::least(watched), watched, may_trace)?;
+        let ranked = max_series - Health::SERIES - watched.len() - for_durations;
         let share = |percent: usize| ranked * percent / 100;
 
         // Other events than the clock say nothing of time, so they get names of their own.
@@ -135,6 +146,9 @@ impl Metrics {
             workloads: Top::new([workloads], 1, share(15)),
             functions: Top::new([functions], 2, for_functions),
             traced: may_trace.then(traced).transpose()?,
+            durations: (for_durations > 0)
+                .then(|| Durations::new(&watched, &registry, family))
+                .transpose()?,
             health: Health::new(&registry, family)?,
             watched_totals,
             watched,
@@ -197,6 +211,7 @@ impl Metrics {
             lbr.update(profile, status, function, now);
         }
         self.update_watched(profile);
+        self.durations.iter().for_each(|it| it.update(profile));
         self.health.update(&profile.totals, status);
     }
 

@@ -4,6 +4,7 @@ mod branches;
 mod destination;
 mod folded;
 mod perf;
+mod perfetto;
 mod pprof;
 mod summary;
 mod top;
@@ -34,6 +35,8 @@ pub enum Format {
     Svg,
     /// Gzipped pprof (.pprof, .pb.gz)
     Pprof,
+    /// A timeline of samples, waits and traced calls, for ui.perfetto.dev (.pftrace)
+    Perfetto,
     /// perf.data, with callchains and trace; from `snapshot` only (.data)
     Perf,
     /// Each taken branch of the hardware trace (.branches)
@@ -69,11 +72,12 @@ impl Format {
                     Some("folded" | "collapsed") => Self::Folded,
                     Some("svg") => Self::Svg,
                     Some("pprof" | "prof") => Self::Pprof,
+                    Some("pftrace" | "perfetto-trace" | "perfetto") => Self::Perfetto,
                     Some("data") => Self::Perf,
                     Some("branches") => Self::Branches,
                     Some("json") => Self::Summary,
                     Some(extension) => bail!(
-                        "no format goes by the extension .{extension}: give --format, or use .txt, .folded, .svg, .pprof, .data, .branches or .json"
+                        "no format goes by the extension .{extension}: give --format, or use .txt, .folded, .svg, .pprof, .pftrace, .data, .branches or .json"
                     ),
                 },
             },
@@ -89,6 +93,7 @@ impl Format {
                 .try_for_each(|line| writeln!(out, "{line}"))?,
             Self::Svg => folded::write_svg(profile, about, out)?,
             Self::Pprof => pprof::write(profile, about, out)?,
+            Self::Perfetto => perfetto::write(profile, out)?,
             // These are not made from a profile, but by a listener.
             Self::Branches | Self::Perf => {}
             Self::Summary => writeln!(out, "{:#}", summary::json(profile, about))?,

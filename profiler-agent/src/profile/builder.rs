@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::namer::Namer;
-use super::tracing::Tracing;
-use super::{Listeners, Profile, SampleListener, Sampled, Weight, branches};
+use super::tracing::{Tracing, Wanted};
+use super::{Listeners, Profile, SampleListener, Sampled, Span, Weight, branches};
 use crate::image::{Images, Source};
 use crate::lbr::{CallStacks, Code};
 use crate::process::Processes;
@@ -22,16 +22,23 @@ pub struct Builder<'a> {
     unwinder: Unwinder,
     call_stacks: CallStacks,
     namer: Namer,
+    has_timeline: bool,
     next_sweep: Instant,
 }
 
 impl<'a> Builder<'a> {
     /// Starts with nothing known. Its unwind rules go into `store`.
     pub fn new(source: Source, store: Store, listeners: Listeners<'a>) -> Self {
+        let wanted = Wanted {
+            counts: listeners.traced_stacks,
+            calls: listeners.timeline,
+            watched: listeners.watched.iter().cloned().collect(),
+        };
         Self {
+            has_timeline: listeners.timeline,
             processes: Processes::new(matches!(source, Source::Live)),
             samples: listeners.samples,
-            tracing: Tracing::new(listeners.branches, listeners.traced_stacks),
+            tracing: Tracing::new(listeners.branches, wanted, &source),
             unwinder: Unwinder::new(store),
             call_stacks: CallStacks::default(),
             namer: Namer::new(source),
@@ -73,6 +80,11 @@ impl<'a> Builder<'a> {
             Record::SidebandLost => self.processes.distrust(),
             _ => {}
         }
+    }
+
+    /// Says whether the timeline gets the traced calls from now on. They slow decoding.
+    pub fn keep_traced_calls(&mut self, keeps: bool) {
+        self.tracing.keep_calls(keeps, &mut self.namer);
     }
 
     /// Returns what was gathered since the last call.
@@ -143,6 +155,14 @@ impl<'a> Builder<'a> {
             profile.totals.truncated[cause] += 1;
         }
         profile.totals.unwound_by_agent += u64::from(sample.user_stack.rest.is_some());
+        if self.has_timeline {
+            profile.timeline.add_span(Span {
+                start: time,
+                period: sample.period,
+                tid: task.tid,
+                stack: stack.clone(),
+            });
+        }
         *profile.stacks.entry(stack).or_default() += Weight {
             samples: 1,
             period: sample.period,

@@ -38,4 +38,6 @@ pub struct Listeners<'a> {
     pub traced_stacks: bool,
     /// Whether the profile is to have a timeline.
     pub timeline: bool,
+    /// The functions whose traced calls are wanted, with a timeline or without.
+    pub watched: &'a [String],
 }

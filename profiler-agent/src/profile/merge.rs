@@ -142,13 +142,15 @@ impl Profile {
             return;
         }
         let timeline = &other.timeline;
+        copy.into.timeline.spans_left_out += timeline.spans_left_out;
+        copy.into.timeline.calls_left_out += timeline.calls_left_out;
         for span in timeline.spans.iter().filter(|span| kept(span.stack.owner)) {
             let span = copy.span(span);
-            copy.into.timeline.spans.push(span);
+            copy.into.timeline.add_span(span);
         }
         for call in timeline.calls.iter().filter(|call| kept(call.owner)) {
             let call = copy.call(call);
-            copy.into.timeline.calls.push(call);
+            copy.into.timeline.add_call(call);
         }
         for call in timeline.slow.iter().filter(|call| kept(call.stack.owner)) {
             let call = copy.slow_call(call);

@@ -293,6 +293,7 @@ impl Profile {
     pub fn keep_measure(&mut self, measure: u32) {
         self.stacks.retain(|stack, _| stack.measure == measure);
         self.branches.retain(|edge, _| edge.measure == measure);
+        self.timeline.keep_measures(&[measure as usize], measure);
     }
 
     /// The event of the samples.

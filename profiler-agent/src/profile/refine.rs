@@ -138,13 +138,23 @@ impl Changes {
         self.frames.insert(old, indices.collect());
     }
 
+    fn frames_of(&self, stack: &Stack) -> Vec<u32> {
+        let frames = stack.frames.iter().flat_map(|frame| {
+            (self.frames.get(frame)).map_or(std::slice::from_ref(frame), Vec::as_slice)
+        });
+        frames.copied().collect()
+    }
+
     fn apply(&self, profile: &mut Profile) {
+        for (_, stack) in profile.timeline.stacks_mut() {
+            stack.frames = self.frames_of(stack);
+        }
+        for call in &mut profile.timeline.calls {
+            call.function = self.function(call.function);
+        }
         for stacks in [&mut profile.stacks, &mut profile.traced_stacks] {
             for (stack, weight) in std::mem::take(stacks) {
-                let frames = stack.frames.iter().flat_map(|frame| {
-                    (self.frames.get(frame)).map_or(std::slice::from_ref(frame), Vec::as_slice)
-                });
-                let frames = frames.copied().collect();
+                let frames = self.frames_of(&stack);
                 *stacks.entry(Stack { frames, ..stack }).or_default() += weight;
             }
         }

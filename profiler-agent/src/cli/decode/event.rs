@@ -137,6 +137,7 @@ fn add_up(profile: &mut Profile, measures: &[usize], name: &str) {
     let mut sum = profile.measures[measures[0]].clone();
     sum.name = name.into();
     let measure = profile.measures.insert_full(sum).0 as u32;
+    profile.timeline.keep_measures(measures, measure);
     for (stack, weight) in std::mem::take(&mut profile.stacks) {
         if measures.contains(&(stack.measure as usize)) {
             *profile

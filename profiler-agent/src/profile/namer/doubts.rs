@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use foldhash::HashMap;
+
 use crate::process::{Listed, wall_time};
 use crate::profile::{Profile, Stack, Weight};
 use crate::record::Sample;
@@ -13,6 +15,7 @@ const MAX_DOUBTS: usize = 1 << 14;
 struct Doubt {
     stack: Stack,
     period: u64,
+    time: u64,
     /// Each frame that `/proc` vouches for: its position in the stack, and its address.
     frames: Vec<(usize, u64)>,
     listed: Rc<Listed>,
@@ -37,6 +40,7 @@ impl Doubts {
             self.0.push(Doubt {
                 stack: stack.clone(),
                 period: sample.period,
+                time: sample.time,
                 frames: frames.collect(),
                 listed: Rc::clone(listed),
                 read_at: sample.time + delay.as_nanos() as u64,
@@ -46,6 +50,8 @@ impl Doubts {
 
     /// Cuts each stack at its first frame in code that was replaced before `/proc` was read.
     pub fn settle(&mut self, profile: &mut Profile, unknown: impl Fn(&mut Profile) -> u32) {
+        // What each wrong stack becomes, and the time of its last sample.
+        let mut cut = HashMap::default();
         for doubt in std::mem::take(&mut self.0) {
             let Doubt {
                 mut stack, period, ..
@@ -65,10 +71,17 @@ impl Doubts {
             if let Some(stale) = stale.filter(|_| !stack.truncated) {
                 profile.totals.truncated[stale] += 1;
             }
+            let wrong = stack.clone();
             stack.frames.truncate(position);
             stack.frames.push(unknown(profile));
             stack.truncated = true;
+            cut.insert(wrong, (stack.clone(), doubt.time));
             *profile.stacks.entry(stack).or_default() += Weight { samples: 1, period };
+        }
+        for (time, stack) in profile.timeline.stacks_mut().filter(|_| !cut.is_empty()) {
+            if let Some((right, _)) = cut.get(stack).filter(|(_, last)| time <= *last) {
+                stack.clone_from(right);
+            }
         }
     }
 }

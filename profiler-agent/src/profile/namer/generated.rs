@@ -95,6 +95,10 @@ impl Generated {
         self.sweep(images, profile);
         self.waiting.clear();
         let replacements = std::mem::take(&mut self.replacements);
+        let timed = profile.timeline.stacks_mut();
+        for frame in timed.flat_map(|(_, stack)| &mut stack.frames) {
+            *frame = *replacements.get(frame).unwrap_or(frame);
+        }
         for (mut stack, weight) in std::mem::take(&mut profile.stacks) {
             for frame in &mut stack.frames {
                 *frame = *replacements.get(frame).unwrap_or(frame);

@@ -5,6 +5,8 @@
 
 use foldhash::{HashMap, HashSet};
 
+use super::ledger::{Ledger, Outlets};
+use super::nesting::{Here, Nesting};
 use super::places::{Place, Places};
 use super::tree::{Node, Tree, Wait};
 use crate::profile::Profile;
@@ -24,10 +26,14 @@ pub struct Calls {
     knows_all_parked: bool,
     /// The instructions that have switched stacks.
     switches: HashSet<u64>,
+    /// Whether instructions are counted by stack.
+    counts: bool,
+    /// The single calls, where they are wanted.
+    nesting: Option<Nesting>,
 }
 
-impl Default for Calls {
-    fn default() -> Self {
+impl Calls {
+    pub fn new(counts: bool, nests: bool) -> Self {
         let mut tree = Tree::default();
         Self {
             callers: tree.root(false),
@@ -36,18 +42,54 @@ impl Default for Calls {
             parked: HashMap::default(),
             knows_all_parked: false,
             switches: HashSet::default(),
+            counts,
+            nesting: nests.then(Nesting::default),
         }
     }
-}
 
-impl Calls {
     pub fn size(&self) -> usize {
         self.tree.size() + self.parked.len() + self.switches.len()
     }
 
-    /// Takes a step that ended a run of so many `instructions`.
-    pub fn step(&mut self, step: &Step, instructions: u64, places: &mut Places<'_>) {
-        if instructions > 0 {
+    pub fn ledger(&mut self) -> Option<&mut Ledger> {
+        Some(&mut self.nesting.as_mut()?.ledger)
+    }
+
+    /// Says by when the next steps were all taken, if they have no times.
+    pub fn set_deadline(&mut self, time: Option<u64>) {
+        (self.nesting.iter_mut()).for_each(|nesting| nesting.set_deadline(time));
+    }
+
+    /// Takes a step that ended a run of so many `instructions`, and its time or 0.
+    pub fn step(&mut self, step: &Step, time: u64, instructions: u64, places: &mut Places<'_>) {
+        if let Some((nesting, here)) = self.nesting() {
+            nesting.run(instructions, here, places);
+        }
+        self.follow(step, instructions, places);
+        if let Some((nesting, here)) = self.nesting() {
+            nesting.step(step, time, here, places);
+        }
+    }
+
+    /// Moves the single calls to `outlets`. Those that are open end here, at `now` if given.
+    pub fn hand_over(&mut self, now: Option<u64>, outlets: &mut Outlets<'_>) {
+        if let Some((nesting, here)) = self.nesting() {
+            nesting.hand_over(here, now, outlets);
+        }
+    }
+
+    #[inline]
+    fn nesting(&mut self) -> Option<(&mut Nesting, Here<'_>)> {
+        let here = Here {
+            tree: &self.tree,
+            callers: self.callers,
+            place: self.at,
+        };
+        Some((self.nesting.as_mut()?, here))
+    }
+
+    fn follow(&mut self, step: &Step, instructions: u64, places: &mut Places<'_>) {
+        if instructions > 0 && self.counts {
             let leaf = self.at.unwrap_or_else(|| places.at(step.from)).leaf;
             self.tree
                 .count(places.thread.owner, self.callers, leaf, instructions);
@@ -70,6 +112,7 @@ impl Calls {
 
     /// Says that the thread has run unseen.
     pub fn lose(&mut self) {
+        (self.nesting.iter_mut()).for_each(|nesting| nesting.cut(&self.tree));
         self.start(false);
         (self.at, self.knows_all_parked) = (None, false);
     }
@@ -111,7 +154,11 @@ impl Calls {
 
     /// Moves what has been counted to `profile`.
     pub fn drain(&mut self, profile: &mut Profile) {
+        let ahead = (self.nesting()).map(|(nesting, here)| nesting.callers_ahead(here));
         self.callers = self.tree.drain(self.callers, profile);
+        if let Some((nesting, ahead)) = self.nesting.as_mut().zip(ahead) {
+            nesting.rename(self.tree.outward(self.callers).skip(ahead));
+        }
         self.knows_all_parked &= self.parked.is_empty();
         self.parked.clear();
         self.switches.clear();

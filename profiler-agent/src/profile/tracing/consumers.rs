@@ -10,10 +10,15 @@ use crate::trace::Step;
 
 pub struct Consumers<'a> {
     pub branches: Option<&'a mut dyn BranchListener>,
-    pub stacks: Option<Stacks>,
+    pub stacks: Stacks,
 }
 
 impl Consumers<'_> {
+    /// Whether any takes steps, which slow decoding.
+    pub fn want_steps(&self) -> bool {
+        self.branches.is_some() || self.stacks.wanted.is_any()
+    }
+
     /// Takes those in `range` of the timed `steps` of one call to a decoder.
     pub fn steps(
         &mut self,
@@ -32,15 +37,11 @@ impl Consumers<'_> {
                 listener.branch(step.from, step.to, thread.task, *time);
             }
         }
-        if let Some(stacks) = &mut self.stacks {
-            stacks.steps(thread, queue, steps, counted, namer);
-        }
+        self.stacks.steps(thread, queue, steps, counted, namer);
     }
 
     /// Says that `thread` has run unseen, and with `others` that any other may have too.
     pub fn interrupt(&mut self, thread: Option<&Thread>, queue: u32, others: bool) {
-        if let Some(stacks) = &mut self.stacks {
-            stacks.interrupt(thread, queue, others);
-        }
+        self.stacks.interrupt(thread, queue, others);
     }
 }

@@ -11,8 +11,11 @@ mod coresight;
 mod decoder;
 mod kcore;
 mod lanes;
+mod ledger;
 mod listener;
+mod nesting;
 mod owners;
+mod pace;
 mod parallel;
 mod past;
 mod places;
@@ -22,10 +25,13 @@ mod stacks;
 mod tree;
 mod worker;
 
+use std::ops::Range;
+
 use foldhash::HashMap;
 
 use super::Sampled;
 use super::namer::Namer;
+use crate::image::Source;
 use crate::process::Processes;
 use crate::record::Record;
 use crate::trace::Began;
@@ -39,6 +45,7 @@ pub use listener::BranchListener;
 use owners::Owners;
 use setup::Setup;
 use stacks::Stacks;
+pub use stacks::Wanted;
 use worker::{Conversion, Job, Kind};
 
 /// Where a file marks no rounds, this much trace is held at most.
@@ -59,10 +66,18 @@ pub struct Tracing<'a> {
 }
 
 impl<'a> Tracing<'a> {
-    pub fn new(branches: Option<&'a mut dyn BranchListener>, call_stacks: bool) -> Self {
-        let mut decoder = Decoder::default();
-        decoder.shared.wants_steps = branches.is_some() || call_stacks;
-        decoder.shared.wants_counts = branches.is_none();
+    pub fn new(
+        branches: Option<&'a mut dyn BranchListener>,
+        wanted: Wanted,
+        source: &Source,
+    ) -> Self {
+        let (mut decoder, stacks) = (Decoder::default(), Stacks::new(wanted));
+        let consumers = Consumers { branches, stacks };
+        decoder.shared.wants_steps = consumers.want_steps();
+        decoder.shared.wants_counts = consumers.branches.is_none();
+        if matches!(source, Source::Live) {
+            decoder.shared.setup = Setup::live();
+        }
         Self {
             is_recorded: false,
             owners: Owners::default(),
@@ -70,12 +85,15 @@ impl<'a> Tracing<'a> {
             lanes: Lanes::default(),
             coresight: None,
             decoder,
-            consumers: Consumers {
-                branches,
-                stacks: call_stacks.then(Stacks::default),
-            },
+            consumers,
             sample_times: HashMap::default(),
         }
+    }
+
+    /// Says whether the timeline gets the calls of the trace that is decoded from now on.
+    pub fn keep_calls(&mut self, keeps: bool, namer: &mut Namer) {
+        self.consumers.stacks.keep_calls(keeps, namer);
+        self.decoder.shared.wants_steps = self.consumers.want_steps();
     }
 
     /// Takes any record, before `processes` does.
@@ -99,6 +117,7 @@ impl<'a> Tracing<'a> {
                 configs,
             } => {
                 self.coresight = (kind == coresight::KIND).then(|| CoreSight::new(words));
+                self.consumers.stacks.has_deadlines = self.coresight.is_some();
                 let setup = self.coresight.as_ref().map(|_| Setup::default());
                 let Some(setup) = setup.or_else(|| Setup::read(kind, words, configs)) else {
                     return;
@@ -133,14 +152,17 @@ impl<'a> Tracing<'a> {
         }
     }
 
-    /// Decodes the snapshot of a sample, if it has one.
-    pub fn sample(&mut self, sampled: &Sampled<'_>, owner: u32, namer: &mut Namer) {
+    /// Decodes the snapshot of a sample, if it has one, and returns the time that it covered.
+    pub fn sample(
+        &mut self,
+        sampled: &Sampled<'_>,
+        owner: u32,
+        namer: &mut Namer,
+    ) -> Option<Range<u64>> {
         let Sampled {
             sample, process, ..
         } = *sampled;
-        let Some(snapshot) = &sample.snapshot else {
-            return;
-        };
+        let snapshot = sample.snapshot.as_ref()?;
         let totals = &mut namer.profile.totals;
         totals.aux_samples += 1;
         totals.trace_bytes += snapshot.bytes.len() as u64;
@@ -155,7 +177,7 @@ impl<'a> Tracing<'a> {
         });
         let Some(queue) = snapshot.queue.filter(|_| since_tsc != Some(None)) else {
             totals.unowned_trace_bytes += snapshot.bytes.len() as u64;
-            return;
+            return None;
         };
 
         let queue = queue.index;
@@ -182,17 +204,16 @@ impl<'a> Tracing<'a> {
         }
         self.consumers
             .steps(&thread, queue, &done.steps, 0..done.steps.len(), namer);
-        if let Some(stacks) = &mut self.consumers.stacks {
-            stacks.anchor(&thread, queue, sampled.user, namer);
-        }
+        self.consumers.stacks.anchor(&thread, queue, sampled, namer);
 
         let last_time = self.sample_times.insert(queue, sample.time);
         let began = match (done.outcome.began, job.conversion) {
             (Began::Continued, _) => last_time.unwrap_or(sample.time),
             (Began::AtTsc(tsc), Some(conversion)) => conversion.time(tsc),
-            _ => return,
+            _ => return None,
         };
         *namer.profile.traced_ns.entry(owner).or_default() += sample.time.saturating_sub(began);
+        Some(began.min(sample.time)..sample.time)
     }
 
     /// Puts all that has been taken into the profile.
@@ -202,9 +223,7 @@ impl<'a> Tracing<'a> {
         }
         self.end_round(true, processes, namer);
         self.decoder.attribute(namer);
-        if let Some(stacks) = &mut self.consumers.stacks {
-            stacks.flush(namer);
-        }
+        self.consumers.stacks.flush(namer);
     }
 
     /// Says that the ID of an image is about to be reused. A flush comes first.

@@ -1,5 +1,6 @@
 //! How a recording's Intel PT was set up, from `AUXTRACE_INFO`.
 
+use crate::capture::PtTiming;
 use crate::trace::pt::Timing;
 
 /// `PERF_AUXTRACE_INTEL_PT`.
@@ -30,6 +31,19 @@ struct Filter {
 }
 
 impl Setup {
+    /// That of this machine's live trace.
+    pub fn live() -> Self {
+        let asked = PtTiming::get();
+        Self {
+            timing: Timing {
+                mtc_period: asked.mtc_period,
+                tsc_per_crystal: asked.tsc_per_crystal,
+                nominal_ratio: asked.nominal_ratio,
+            },
+            ..Self::default()
+        }
+    }
+
     pub fn read(kind: u32, words: &[[u8; 8]], configs: &[(u32, u64)]) -> Option<Self> {
         let word = |index: usize| words.get(index).map_or(0, |word| u64::from_le_bytes(*word));
         let mut configs = configs.iter();

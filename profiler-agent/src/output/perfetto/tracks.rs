@@ -1,0 +1,140 @@
+//! The slices of one thread, a track for each kind.
+
+use std::io::{Result, Write};
+use std::ops::Range;
+
+use super::interning::Table;
+use super::schema::{MODE_KERNEL, MODE_USER, PerfSample, TracePacket};
+use super::stream::{Slice, Stream, Value};
+use crate::output::TRUNCATED;
+use crate::profile::{SlowCall, Span, State, TracedCall};
+
+impl<'a, W: Write> Stream<'a, W> {
+    /// `spans` are those of the call's thread, in order.
+    pub fn slow_call(&mut self, track: u64, call: &SlowCall, spans: &[&Span]) -> Result<()> {
+        let mut waited = [0; State::ALL.len()];
+        let begun = &spans[..spans.partition_point(|span| span.start < call.end)];
+        // Waits do not overlap, so of those that began earlier only the last can reach into it.
+        let first = begun.partition_point(|span| span.start < call.start);
+        for span in &begun[first.saturating_sub(1)..] {
+            let end = span.start.saturating_add(span.period).min(call.end);
+            waited[span.stack.state as usize] += end.saturating_sub(span.start.max(call.start));
+        }
+        let waited = |state: State| Value::Number(waited[state as usize]);
+        let ended_at = humantime::format_rfc3339_micros(call.ended_at).to_string();
+        let slice = Slice {
+            name: self.names.string(Table::Event, &call.trigger),
+            category: "slow",
+            arguments: &[
+                ("samples", Value::Number(call.samples.into())),
+                ("blocked_ns", waited(State::Blocked)),
+                ("runnable_ns", waited(State::Runnable)),
+                ("throttled_ns", waited(State::Throttled)),
+                ("traced_ns", Value::Number(call.traced_ns)),
+                ("ended_at", Value::Text(&ended_at)),
+                ("stack", Value::Stack(&call.stack)),
+            ],
+        };
+        self.begin(track, call.start, &slice)?;
+        self.end(track, call.end.max(call.start))
+    }
+
+    pub fn wait(&mut self, track: u64, span: &Span, extent: &Range<u64>) -> Result<()> {
+        let leaf = self.profile.functions_of(&span.stack).next();
+        let leaf = leaf.map_or("", |leaf| self.profile.function(leaf).0);
+        let name = leaf.trim_start_matches('[').trim_end_matches(']');
+        let slice = Slice {
+            name: self.names.string(Table::Event, name),
+            category: "wait",
+            arguments: &[
+                ("state", Value::Text(span.stack.state.name())),
+                ("stack", Value::Stack(&span.stack)),
+            ],
+        };
+        self.begin(track, extent.start, &slice)?;
+        self.end(track, extent.end)
+    }
+
+    /// `count` is the sum of the periods so far.
+    pub fn sample(&mut self, pid: u32, span: &'a Span, count: u64) -> Result<()> {
+        let leaf = self.profile.functions_of(&span.stack).next();
+        let is_kernel = leaf.is_some_and(|leaf| self.profile.function(leaf).1.is_kernel);
+        let sample = PerfSample {
+            pid,
+            tid: span.tid,
+            callstack_iid: self.names.callstack(&span.stack),
+            cpu_mode: if is_kernel { MODE_KERNEL } else { MODE_USER },
+            timebase_count: count,
+        };
+        self.packet(TracePacket {
+            timestamp: Some(span.start),
+            perf_sample: Some(sample),
+            ..TracePacket::default()
+        })
+    }
+
+    /// Draws each stack over its extent. The frames that neighbours share become one slice.
+    pub fn stacks(&mut self, track: u64, spans: &[&Span], extents: &[Range<u64>]) -> Result<()> {
+        let (mut open, mut names, mut last_end) = (Vec::new(), Vec::new(), 0);
+        for (span, extent) in spans.iter().zip(extents) {
+            if extent.is_empty() {
+                continue;
+            }
+            let stack = &span.stack;
+            names.clear();
+            names.extend((stack.truncated).then(|| self.names.string(Table::Event, TRUNCATED)));
+            // A name is defined in the next packet, which need not be the one that uses it.
+            let functions = self.profile.functions_of(stack).rev();
+            names.extend(functions.map(|function| self.names.function(function)));
+            let shared = std::iter::zip(&open, &names)
+                .take_while(|(old, new)| old == new && extent.start == last_end)
+                .count();
+            (shared..open.len()).try_for_each(|_| self.end(track, last_end))?;
+            for &name in &names[shared..] {
+                let slice = Slice {
+                    name,
+                    category: "stack",
+                    arguments: &[],
+                };
+                self.begin(track, extent.start, &slice)?;
+            }
+            std::mem::swap(&mut open, &mut names);
+            last_end = extent.end;
+        }
+        open.iter().try_for_each(|_| self.end(track, last_end))
+    }
+
+    /// `calls` are in the order in which they began, each before those that it made.
+    pub fn calls(&mut self, track: u64, calls: &[&TracedCall]) -> Result<()> {
+        // The depth and the end of each.
+        let (mut open, mut now) = (Vec::<(u32, u64)>::new(), 0);
+        for call in calls {
+            let is_over = |&mut (depth, end): &mut (u32, u64)| {
+                depth >= call.depth || end <= call.start && end < call.end
+            };
+            while let Some((_, end)) = open.pop_if(is_over) {
+                now = now.max(end);
+                self.end(track, now)?;
+            }
+            now = now.max(call.start);
+            let marks = [
+                (call.is_cut_at_start, "cut_at_start"),
+                (call.is_cut_at_end, "cut_at_end"),
+                (open.is_empty() && !call.is_anchored, "unanchored"),
+                (open.is_empty() && !call.is_timed, "untimed"),
+            ];
+            let marks = marks.into_iter().filter(|(is_so, _)| *is_so);
+            let marks: Vec<_> = marks.map(|(_, mark)| (mark, Value::Flag(true))).collect();
+            let is_cut = call.is_cut_at_start || call.is_cut_at_end;
+            let slice = Slice {
+                name: self.names.function(call.function),
+                category: if is_cut { "cut_call" } else { "call" },
+                arguments: &marks,
+            };
+            self.begin(track, now, &slice)?;
+            let limit = open.last().map_or(u64::MAX, |&(_, end)| end);
+            open.push((call.depth, call.end.min(limit)));
+        }
+        (open.iter().rev()).try_for_each(|&(_, end)| self.end(track, end.max(now)))
+    }
+}
