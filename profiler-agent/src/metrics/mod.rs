@@ -19,11 +19,8 @@ pub use exposition::count_series;
 
 use crate::capture::{Lbr, Sampling, Status};
 use crate::profile::Profile;
-<<<<<<< HEAD
-use exposition::Exposition;
-=======
 use durations::Durations;
->>>>>>> 51e3b9c (profile: fill the timeline, and write it for Perfetto)
+use exposition::Exposition;
 use health::Health;
 use lbr::LbrMetrics;
 use top::Top;
