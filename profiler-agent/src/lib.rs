@@ -2,6 +2,8 @@
 //! before it; `docs/architecture.md` has the picture.
 
 mod text;
+mod units;
+mod web_client;
 
 mod logging;
 
@@ -11,10 +13,12 @@ mod cgroup;
 
 pub mod record;
 
+pub mod image;
+
+pub mod labels;
+
 pub mod capture;
 pub mod perf_data;
-
-pub mod image;
 
 pub mod process;
 
@@ -29,6 +33,7 @@ pub mod profile;
 
 pub mod metrics;
 pub mod output;
+pub mod push;
 
 pub mod state;
 

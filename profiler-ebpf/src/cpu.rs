@@ -17,6 +17,12 @@ pub enum Word {
     OtherComm,
     /// Samples that `--uid` rejected.
     OtherUid,
+    /// Samples that `--label` rejected.
+    OtherLabel,
+    /// Samples that `--exclude` rejected.
+    Excluded,
+    /// Samples of a cgroup that had no verdict yet.
+    Unidentified,
     /// Samples that were written to the ring.
     Written,
     /// Samples for which the ring had no room.

@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::cpu::Word;
 use crate::lineage::Lineage;
+use crate::verdict::Verdict;
 
 /// The most repeats of one scope flag other than `--pid`, and the most pid namespaces.
 pub const MAX_ALTERNATIVES: usize = 16;
@@ -40,6 +41,8 @@ pub struct Filter {
     /// Not zero if the sampling event is to write its own record after each annotation, as it must
     /// for a branch stack.
     pub passes_samples: u32,
+    /// Not zero if only cgroups with [`Verdict::Keep`] are kept.
+    pub by_label: u64,
     /// Real user IDs.
     pub uids: [u32; MAX_ALTERNATIVES],
     /// Names of threads or processes.
@@ -60,6 +63,8 @@ pub trait Task {
     fn comm(&self) -> Comm;
     /// Its real user ID.
     fn uid(&self) -> u32;
+    /// What the labels of its cgroup decide. If the agent has yet to say, this asks it.
+    fn verdict(&self) -> Verdict;
 }
 
 impl Filter {
@@ -84,7 +89,16 @@ impl Filter {
         if self.comm_count != 0 && !self.names(task.comm()) && !task.lineage().has(Lineage::NAMED) {
             return Some(Word::OtherComm);
         }
-        None
+        // Last, so that the agent is asked for no cgroup outside the rest of the scope.
+        if self.by_label == 0 {
+            return None;
+        }
+        match task.verdict() {
+            Verdict::Keep => None,
+            Verdict::OtherLabel => Some(Word::OtherLabel),
+            Verdict::Excluded => Some(Word::Excluded),
+            Verdict::Unidentified => Some(Word::Unidentified),
+        }
     }
 
     /// Whether `comm` is one of the scope's names.
@@ -120,6 +134,7 @@ mod tests {
         cgroup: usize,
         comm: u64,
         uid: u32,
+        verdict: Verdict,
     }
 
     impl Task for Fake {
@@ -138,6 +153,9 @@ mod tests {
         fn uid(&self) -> u32 {
             self.uid
         }
+        fn verdict(&self) -> Verdict {
+            self.verdict
+        }
     }
 
     const TASK: Fake = Fake {
@@ -146,6 +164,7 @@ mod tests {
         cgroup: 1,
         comm: 8,
         uid: 1000,
+        verdict: Verdict::Unidentified,
     };
 
     #[test]
@@ -162,6 +181,22 @@ mod tests {
             filter.rejection(&Fake { idle: true, ..TASK }),
             Some(Word::Idle)
         );
+    }
+
+    #[test]
+    fn under_labels_only_a_verdict_lets_a_task_in() {
+        let filter = Filter {
+            by_label: 1,
+            ..Filter::zeroed()
+        };
+        for (verdict, expected) in [
+            (Verdict::Keep, None),
+            (Verdict::OtherLabel, Some(Word::OtherLabel)),
+            (Verdict::Excluded, Some(Word::Excluded)),
+            (Verdict::Unidentified, Some(Word::Unidentified)),
+        ] {
+            assert_eq!(filter.rejection(&Fake { verdict, ..TASK }), expected);
+        }
     }
 
     #[test]

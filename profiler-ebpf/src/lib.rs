@@ -10,3 +10,4 @@ pub mod lineage;
 #[cfg(not(target_arch = "bpf"))]
 pub mod objects;
 pub mod unwind;
+pub mod verdict;

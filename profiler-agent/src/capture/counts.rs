@@ -8,6 +8,9 @@ pub struct Counts {
     pub(super) other_cgroup: u64,
     pub(super) other_comm: u64,
     pub(super) other_uid: u64,
+    pub(super) other_label: u64,
+    pub(super) excluded: u64,
+    pub(super) unidentified: u64,
     pub(super) written: u64,
     pub(super) ring_full: u64,
     pub(super) output_failed: u64,
@@ -33,13 +36,16 @@ impl Counts {
     }
 
     /// The samples that the filter rejected, by cause.
-    pub fn filtered(&self) -> [(&'static str, u64); 5] {
+    pub fn filtered(&self) -> [(&'static str, u64); 8] {
         [
             ("idle", self.idle),
             ("pid", self.other_pid),
             ("cgroup", self.other_cgroup),
             ("comm", self.other_comm),
             ("uid", self.other_uid),
+            ("label", self.other_label),
+            ("excluded", self.excluded),
+            ("unidentified", self.unidentified),
         ]
     }
 

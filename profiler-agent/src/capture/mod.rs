@@ -19,6 +19,7 @@ mod stream;
 mod trace_control;
 mod trace_group;
 mod tracer;
+mod verdicts;
 
 use std::process::{Child, Command};
 use std::time::Duration;

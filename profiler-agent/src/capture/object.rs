@@ -5,6 +5,7 @@ use aya::programs::{PerfEvent, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use profiler_ebpf::lineage::MAX_TASKS;
 use profiler_ebpf::unwind::tables;
+use profiler_ebpf::verdict;
 
 /// The programs that follow the life of tasks, with their tracepoints. Removal is attached before
 /// insertion. The first two also end the generations of the unwind tables.
@@ -22,6 +23,7 @@ pub struct Plan {
     /// The running threads of a scope that passes something on to new tasks.
     pub seeds: Option<u32>,
     pub unwinds: bool,
+    pub by_label: bool,
 }
 
 impl Plan {
@@ -52,6 +54,7 @@ impl Plan {
             .map_max_entries("TASKS", self.seeds.map_or(1, |_| MAX_TASKS))
             .map_max_entries("TABLES", if self.unwinds { tables::WORDS } else { 1 })
             .map_max_entries("STACKS", if self.unwinds { stack_bytes } else { 1 })
+            .map_max_entries("VERDICTS", if self.by_label { verdict::WORDS } else { 1 })
             .load(object)
             .context("loading the eBPF object")?;
         let sampler: &mut PerfEvent = program(&mut ebpf, self.sampler())?.try_into()?;

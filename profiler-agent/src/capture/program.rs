@@ -20,6 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::kernel_support::{check_kernel_unwinding, explain_refusal};
 use super::object::{Plan, tracepoint};
+use super::verdicts::Verdicts;
 use super::{Counts, Sampling, Scope, Unwinding, lineage};
 use crate::record::{NATIVE, address_mask};
 use crate::sys::{PerfEvent, SharedMemory};
@@ -54,6 +55,7 @@ pub struct Program {
     cgroup_slots: CgroupArray<MapData>,
     /// Each cgroup of the scope, with the inode that its slot holds.
     cgroups: Vec<(PathBuf, u64)>,
+    _verdicts: Option<Verdicts>,
     pub plain_outputs: Outputs,
     pub trace_outputs: Outputs,
 }
@@ -72,6 +74,7 @@ impl Program {
             cpus: cpu_count as u32,
             seeds: scope.needs_lineage().then_some(threads),
             unwinds: unwinding != Unwinding::Agent,
+            by_label: !scope.labels.is_empty(),
         };
         let (mut ebpf, fallback_reason) = match plan
             .unwinds
@@ -105,6 +108,7 @@ impl Program {
             seeds: take("SEEDS")?.try_into()?,
             cgroup_slots: take("CGROUPS")?.try_into()?,
             cgroups: scope.cgroups.iter().map(|path| (path.clone(), 0)).collect(),
+            _verdicts: Verdicts::start(&scope.labels, &data(take("VERDICTS")?)?)?,
             // aya's perf event array opens events of its own. Its hash map sets and deletes any key.
             plain_outputs: Outputs(Map::HashMap(data(take("PLAIN_OUTPUT")?)?).try_into()?),
             trace_outputs: Outputs(Map::HashMap(data(take("TRACE_OUTPUT")?)?).try_into()?),
@@ -226,6 +230,9 @@ impl Program {
             other_cgroup: sum(Word::OtherCgroup),
             other_comm: sum(Word::OtherComm),
             other_uid: sum(Word::OtherUid),
+            other_label: sum(Word::OtherLabel),
+            excluded: sum(Word::Excluded),
+            unidentified: sum(Word::Unidentified),
             written: sum(Word::Written),
             ring_full: sum(Word::RingFull),
             output_failed: sum(Word::OutputFailed),

@@ -7,6 +7,7 @@ use bytemuck::Zeroable;
 use profiler_ebpf::filter::{Comm, Filter, MAX_ALTERNATIVES};
 
 use super::lineage;
+use crate::labels::Selector;
 
 /// The kernel keeps this many bytes of a task's name.
 const COMM_LEN: usize = 15;
@@ -24,6 +25,8 @@ pub struct Scope {
     pub comms: Vec<Vec<u8>>,
     /// Real user IDs.
     pub uids: Vec<u32>,
+    /// Labels of cgroups.
+    pub labels: Selector,
 }
 
 impl Scope {
@@ -39,6 +42,7 @@ impl Scope {
             );
         }
         ensure!(!self.comms.iter().any(Vec::is_empty), "--comm needs a name");
+        self.labels.check()?;
         let own = std::fs::read_link("/proc/self")
             .context("/proc is not mounted for this pid namespace")?;
         ensure!(
@@ -88,6 +92,7 @@ impl Scope {
             cgroup_count: self.cgroups.len() as u32,
             comm_count: self.comms.len() as u32,
             uid_count: self.uids.len() as u32,
+            by_label: (!self.labels.is_empty()).into(),
             ..Filter::zeroed()
         };
         filter.uids[..self.uids.len()].copy_from_slice(&self.uids);

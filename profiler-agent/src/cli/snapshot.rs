@@ -238,11 +238,10 @@ fn warn_of_losses(counts: &Counts) {
 }
 
 fn summary(counts: &Counts) -> Map<String, Value> {
-    let by_cause = |causes: [(&str, u64); 5]| Value::from_iter(causes);
     let fields = [
         ("seen", counts.seen().into()),
-        ("filtered_by_cause", by_cause(counts.filtered())),
-        ("lost_by_cause", by_cause(counts.lost())),
+        ("filtered_by_cause", Value::from_iter(counts.filtered())),
+        ("lost_by_cause", Value::from_iter(counts.lost())),
     ];
     fields
         .into_iter()
@@ -266,6 +265,7 @@ fn title(command: &[OsString], scope: &Scope, event: &SampledEvent) -> String {
     );
     parts.extend(scope.comms.iter().map(|name| printable(name).to_string()));
     parts.extend(scope.uids.iter().map(|uid| format!("uid {uid}")));
+    parts.extend(scope.labels.include.iter().map(ToString::to_string));
     format!(
         "{} of {}",
         if event.counts_time() {

@@ -5,12 +5,11 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock, mpsc};
+use std::sync::{LazyLock, Mutex, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use foldhash::HashMap;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use super::debug::DebugFile;
 use super::{Root, hex};
@@ -121,18 +120,8 @@ impl Client {
             log::warn!("debuginfod has no folder for its cache: set DEBUGINFOD_CACHE_PATH");
             return None;
         };
-        #[allow(
-            deprecated,
-            reason = "it lacks post-quantum key exchange, but needs only a C compiler"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(provider);
         let patience = seconds("DEBUGINFOD_TIMEOUT", 30);
-        let config = ureq::Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("profiler-agent/", env!("CARGO_PKG_VERSION")))
+        let config = crate::web_client::builder()
             .timeout_resolve(patience)
             .timeout_connect(patience)
             .timeout_recv_response(patience)

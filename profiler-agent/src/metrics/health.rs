@@ -29,7 +29,7 @@ pub struct Health {
 impl Health {
     /// The number of series.
     pub const SERIES: usize =
-        10 + 2 * 5 + TRUNCATIONS.len() + TraceError::ALL.len() + Skip::ALL.len();
+        10 + 8 + 5 + TRUNCATIONS.len() + TraceError::ALL.len() + Skip::ALL.len();
 
     pub fn new(
         registry: &Registry,
@@ -107,8 +107,8 @@ impl Health {
         raise(&self.tasks_untracked, counts.tasks_untracked);
         raise(&self.snapshots_dropped, counts.snapshots_dropped);
         for (family, causes) in [
-            (&self.filtered, counts.filtered()),
-            (&self.lost, counts.lost()),
+            (&self.filtered, &counts.filtered()[..]),
+            (&self.lost, &counts.lost()[..]),
         ] {
             causes
                 .iter()

@@ -6,6 +6,7 @@ mod health;
 mod lbr;
 mod scrapers;
 mod top;
+mod workloads;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use exposition::Exposition;
 use health::Health;
 use lbr::LbrMetrics;
 use top::Top;
+use workloads::WorkloadLabels;
 
 /// Longer names are cut in labels.
 const MAX_LABEL_CHARS: usize = 200;
@@ -44,6 +46,7 @@ pub struct Metrics {
     /// How much of a sample's period makes one unit of its metrics.
     periods_per_unit: f64,
     exposition: Exposition,
+    labels: WorkloadLabels,
 }
 
 impl Metrics {
@@ -152,6 +155,7 @@ impl Metrics {
             periods_per_unit: if event.counts_time() { 1e9 } else { 1.0 },
             registry,
             exposition: Exposition::default(),
+            labels: WorkloadLabels::default(),
         })
     }
 
@@ -207,6 +211,7 @@ impl Metrics {
         if let Some(lbr) = &mut self.lbr {
             lbr.update(profile, status, function, now);
         }
+        self.labels.update(profile, now);
         self.update_watched(profile);
         self.durations.iter().for_each(|it| it.update(profile));
         self.health.update(&profile.totals, status);
@@ -214,7 +219,9 @@ impl Metrics {
 
     /// The text exposition format. A `scraper` is the address of a client that will work out rates.
     pub fn render(&mut self, scraper: Option<IpAddr>, now: Instant) -> Result<String> {
-        self.exposition.render(self.registry.gather(), scraper, now)
+        let mut families = self.registry.gather();
+        self.labels.add_to(&mut families);
+        self.exposition.render(families, scraper, now)
     }
 
     fn update_watched(&mut self, profile: &Profile) {

@@ -22,7 +22,7 @@ pub use perf::PerfWriter;
 use crate::profile::Profile;
 
 /// The root of a stack that was cut short.
-const TRUNCATED: &str = "[truncated]";
+pub(crate) const TRUNCATED: &str = "[truncated]";
 
 /// An output format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]

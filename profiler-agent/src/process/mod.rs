@@ -20,7 +20,9 @@ pub use listed::Listed;
 pub use running::{Account, wall_time};
 pub use space::{AddressSpace, Mapping};
 pub use trampolines::Trampolines;
-pub use workload::{Cgroup, Cgroups, Placement};
+pub use workload::Cgroups;
+
+pub use crate::labels::Placement;
 
 use crate::record::{Mmap, TaskId, mappings};
 use crate::text::printable;

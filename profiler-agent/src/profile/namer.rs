@@ -119,6 +119,7 @@ impl Namer {
             workload,
             cgroup: cgroup.map(|cgroup| cgroup.path.clone()),
             process: process.name.clone().unwrap_or_default(),
+            labels: cgroup.map_or_else(Arc::default, |cgroup| cgroup.labels.clone()),
             ..Owner::default()
         };
         let owner = self.profile.owners.insert_full(owner).0 as u32;

@@ -29,6 +29,8 @@ pub static FILTER: Array<Filter> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
 pub static CGROUPS: CgroupArray = CgroupArray::with_max_entries(MAX_ALTERNATIVES as u32, 0);
 #[map]
+pub static VERDICTS: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+#[map]
 pub static SEEDS: HashMap<Seed, Lineage> = HashMap::with_max_entries(1, 0);
 /// Keyed by `task_struct` address. Before Linux 6.1, perf-event programs need preallocated tables.
 #[map]

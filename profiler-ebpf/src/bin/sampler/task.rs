@@ -4,8 +4,8 @@ use core::mem::size_of;
 
 use aya_ebpf::bindings::bpf_pidns_info;
 use aya_ebpf::helpers::{
-    bpf_get_current_comm, bpf_get_current_pid_tgid, bpf_get_current_task, bpf_get_current_uid_gid,
-    bpf_get_ns_current_pid_tgid,
+    bpf_get_current_cgroup_id, bpf_get_current_comm, bpf_get_current_pid_tgid,
+    bpf_get_current_task, bpf_get_current_uid_gid, bpf_get_ns_current_pid_tgid,
 };
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
@@ -13,8 +13,9 @@ use profiler_ebpf::cpu::Word;
 use profiler_ebpf::filter::{Comm, Filter, Task, slots};
 use profiler_ebpf::lineage::{Lineage, Seed};
 use profiler_ebpf::unwind::tables::generation_index;
+use profiler_ebpf::verdict::{self, Verdict};
 
-use crate::maps::{CGROUPS, Cpu, FILTER, SEEDS, TABLES, TASKS};
+use crate::maps::{CGROUPS, Cpu, FILTER, SEEDS, TABLES, TASKS, VERDICTS};
 
 const CLONE_THREAD: u64 = 0x1_0000;
 
@@ -112,6 +113,26 @@ impl Task for Current {
     #[inline(always)]
     fn uid(&self) -> u32 {
         bpf_get_current_uid_gid() as u32
+    }
+
+    #[inline(always)]
+    fn verdict(&self) -> Verdict {
+        // SAFETY: the helper has no preconditions, and array values live as long as the program.
+        unsafe {
+            let id = bpf_get_current_cgroup_id();
+            let word = |index| {
+                VERDICTS
+                    .get_ptr(index)
+                    .map_or(0, |word| word.read_volatile())
+            };
+            let found = verdict::look_up(id, word);
+            if found == Verdict::Unidentified
+                && let Some(request) = VERDICTS.get_ptr_mut(verdict::request(id))
+            {
+                *request = id;
+            }
+            found
+        }
     }
 }
 
