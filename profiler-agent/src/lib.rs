@@ -35,6 +35,8 @@ pub mod metrics;
 pub mod output;
 pub mod push;
 
+pub mod history;
+
 pub mod state;
 
 pub mod http;

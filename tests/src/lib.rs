@@ -1,6 +1,7 @@
 //! The rig that the whole-product tests and the benchmarks share.
 
 pub mod bench;
+pub mod fleet;
 pub mod folded;
 pub mod generator;
 pub mod guest;

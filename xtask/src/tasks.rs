@@ -36,6 +36,12 @@ const PROFILED: &[Package] = &[
     ("redis-tools", "redis-benchmark"),
 ];
 
+/// What shows the web page.
+const BROWSER: &[Package] = &[
+    ("chromium", "chromium"),
+    ("chromium-driver", "chromedriver"),
+];
+
 /// What boots a guest, and builds its programs and its test PMU.
 const GUESTS: &[Package] = &[
     ("qemu-system-x86", "qemu-system-x86_64"),
@@ -58,7 +64,7 @@ pub fn run_agent(arguments: Vec<OsString>) -> Result<()> {
 
 /// Installs what the tests need, and runs them as root.
 pub fn test(arguments: Vec<OsString>) -> Result<()> {
-    setup::install(&[COMPILER, TRACING, GUESTS, PROFILED].concat())?;
+    setup::install(&[COMPILER, TRACING, GUESTS, BROWSER, PROFILED].concat())?;
     // For the arm64 agent. The tests would install it as root.
     setup::rust_src()?;
     let path = setup::unpack(("prometheus", "promtool"))?;

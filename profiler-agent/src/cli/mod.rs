@@ -5,6 +5,7 @@ mod decode;
 mod doctor;
 mod report;
 mod run;
+mod since;
 mod snapshot;
 mod stop;
 

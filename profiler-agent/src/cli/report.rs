@@ -21,7 +21,7 @@ pub struct OutputArgs {
     output: Option<PathBuf>,
     /// Add inlined functions and source lines, from DWARF
     #[arg(long)]
-    inline: bool,
+    pub inline: bool,
     /// Show the call stacks of the hardware trace, by instructions, in place of the samples
     #[arg(long)]
     traced: bool,
@@ -98,6 +98,12 @@ impl Report {
         drop(builder);
         lines.finish().context("writing the branches")?;
         Ok((profile, result))
+    }
+
+    /// Writes what is in the format already.
+    pub fn copy(mut self, bytes: &[u8]) -> Result<()> {
+        std::io::Write::write_all(self.destination.writer(), bytes)?;
+        self.destination.commit()
     }
 
     pub fn write(mut self, profile: &Profile, about: &About) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitCode, ExitStatus};
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
@@ -35,6 +36,9 @@ pub struct Snapshot {
     /// How long to sample [default: 10s, or until COMMAND ends]
     #[arg(long, short, value_name = "TIME", value_parser = duration)]
     duration: Option<Duration>,
+    /// The state directory of the agent on this machine
+    #[arg(long, value_name = "DIR", default_value = crate::state::DEFAULT_PATH)]
+    state_dir: PathBuf,
     /// A command to run and profile, with its children
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -44,11 +48,16 @@ pub struct Snapshot {
     sampling: SamplingArgs,
     #[command(flatten)]
     output: OutputArgs,
+    #[command(flatten)]
+    since: super::since::SinceArgs,
 }
 
 impl Snapshot {
     pub async fn execute(self) -> Result<ExitCode> {
         let scope = self.scope.scope(!self.command.is_empty());
+        if self.since.is_given() {
+            return self.since.execute(&scope, &self.output, self.state_dir);
+        }
         let duration = self
             .duration
             .or((!scope.command).then_some(DEFAULT_DURATION));

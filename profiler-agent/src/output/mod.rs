@@ -5,7 +5,7 @@ mod destination;
 mod folded;
 mod perf;
 mod perfetto;
-mod pprof;
+pub mod pprof;
 mod summary;
 mod top;
 

@@ -18,7 +18,7 @@ fn profile(comm: &[u8], stacks: &[(&[&[u8]], bool, u64)]) -> Profile {
         pid: 7,
         comm: printable(comm),
         workload: printable(comm),
-        cgroup: Some(format!("/a.service/pod{}/{}", "1".repeat(32), "2".repeat(64)).into()),
+        labels: [("unit".into(), "a.service".into())].into(),
         ..Default::default()
     });
     profile.modules.insert(Module {
@@ -126,11 +126,7 @@ fn pprof_has_leaf_first_stacks_with_build_ids_and_labels() {
         .map(|location| string(message.function[location.line[0].function_id as usize - 1].name));
     assert_eq!(names.collect::<Vec<_>>(), ["sys_read", "read", TRUNCATED]);
     assert_eq!(sample.value, [1, 10_000_000]);
-    for (key, text) in [
-        ("unit", "a.service".into()),
-        ("pod_uid", "1".repeat(32)),
-        ("container_id", "2".repeat(64)),
-    ] {
+    for (key, text) in [("unit", "a.service"), ("workload", "app")] {
         let label = sample.label.iter().find(|label| string(label.key) == key);
         assert_eq!(string(label.unwrap().str), text);
     }

@@ -22,8 +22,6 @@ pub use space::{AddressSpace, Mapping};
 pub use trampolines::Trampolines;
 pub use workload::Cgroups;
 
-pub use crate::labels::Placement;
-
 use crate::record::{Mmap, TaskId, mappings};
 use crate::text::printable;
 use exited::Exited;

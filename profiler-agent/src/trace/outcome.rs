@@ -122,6 +122,11 @@ impl Outcome {
         self.skipped_bytes[cause as usize] += bytes as u64;
     }
 
+    /// Counts errors that were stored.
+    pub fn add_errors(&mut self, cause: TraceError, count: u64) {
+        self.errors[cause as usize] += count;
+    }
+
     pub(super) fn fail(&mut self, cause: TraceError) {
         self.errors[cause as usize] += 1;
     }

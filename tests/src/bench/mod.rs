@@ -2,6 +2,7 @@
 
 pub mod code;
 mod etm_decode;
+mod history;
 pub mod perf_data;
 mod pt_decode;
 pub mod sampling;
@@ -43,6 +44,11 @@ pub const BENCHMARKS: &[Benchmark] = &[
         name: "etm-decode",
         about: "CoreSight decoding beside OpenCSD's C interface, on one core",
         run: etm_decode::run,
+    },
+    Benchmark {
+        name: "history",
+        about: "`snapshot --since 1h` with 1,000 workloads coming and going, beside unpacking its windows",
+        run: history::run,
     },
 ];
 

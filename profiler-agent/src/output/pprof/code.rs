@@ -3,14 +3,16 @@
 //! Every file is shown as if it were loaded at [`BASE`]. So profiles of different processes merge, no
 //! address-space layout is given away, and pprof can name the code once it has the file.
 
-use indexmap::IndexSet;
+use foldhash::fast::RandomState;
 
 use super::{Strings, id, schema};
 use crate::output::TRUNCATED;
 use crate::profile::{Frame, Profile};
 
 /// A location's address is this plus its offset in its file. pprof does not relocate a mapping at 0.
-const BASE: u64 = 1 << 32;
+pub const BASE: u64 = 1 << 32;
+
+type IndexSet<T> = indexmap::IndexSet<T, RandomState>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Location<'a> {
@@ -31,7 +33,7 @@ impl<'a> Code<'a> {
     pub fn new(profile: &'a Profile) -> Self {
         Self {
             profile,
-            locations: IndexSet::new(),
+            locations: IndexSet::default(),
         }
     }
 
@@ -51,9 +53,10 @@ impl<'a> Code<'a> {
         id(self.locations.insert_full(Location::Function(function)).0)
     }
 
-    pub fn write(self, strings: &mut Strings<'a>, message: &mut schema::Profile) {
+    /// Adds the tables to `message`, and returns the IDs of the kernel's mappings.
+    pub fn write(self, strings: &mut Strings<'a>, message: &mut schema::Profile) -> Vec<u64> {
         let profile = self.profile;
-        let (mut functions, mut mappings) = (IndexSet::new(), IndexSet::new());
+        let (mut functions, mut mappings) = (IndexSet::default(), IndexSet::default());
         for (index, &location) in self.locations.iter().enumerate() {
             let frames = match location {
                 Location::Frames(frames) => frames
@@ -123,6 +126,10 @@ impl<'a> Code<'a> {
             let is_program = module.path.starts_with('/') && !module.file_name().contains(".so");
             (!is_program, !has_address)
         });
+        let kernel = (1..)
+            .zip(&mappings)
+            .filter(|(_, (module, _))| module.is_kernel);
+        kernel.map(|(id, _)| id).collect()
     }
 }
 

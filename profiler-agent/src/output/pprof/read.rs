@@ -1,0 +1,145 @@
+//! Adds a pprof file that [`super::write`] wrote to a profile. All comes back but the timeline and
+//! the stacks of the trace, which pprof does not hold.
+
+mod tables;
+
+use std::io::Read;
+
+use anyhow::{Context, Result, ensure};
+use flate2::bufread::GzDecoder;
+use foldhash::HashMap;
+use serde_json::{Map, Value};
+
+use super::samples::{BRANCHES, SAMPLES, TRACE, TYPES, WAITS};
+use super::{labels, wire};
+use crate::profile::{Edge, Owner, Profile, Stack, State, Taken, Traced, Weight};
+use tables::Tables;
+
+/// The most that a file may unpack to.
+const MAX_BYTES: u64 = 1 << 30;
+
+/// What to take from a file.
+#[derive(Clone, Copy)]
+pub struct Selection<'a> {
+    /// What an owner becomes, unless it is left out.
+    pub owner: &'a (dyn Fn(Owner) -> Option<Owner> + Sync),
+    /// Whether stacks keep their addresses and lines. Without them, far more stacks are alike.
+    pub addresses: bool,
+}
+
+impl Selection<'static> {
+    /// The whole file.
+    pub const ALL: Self = Self {
+        owner: &Some,
+        addresses: true,
+    };
+}
+
+enum Row {
+    Stack(Stack, Weight),
+    Traced((u32, u32), Traced),
+    TracedTime(u32, u64),
+    Branch(Edge, Taken),
+}
+
+/// Adds `file` to `into`, and returns the counts of its `About`. After an error, `into` has gained no
+/// sample. Totals are added whole, as by [`Profile::absorb`].
+pub fn read(file: &[u8], selection: Selection, into: &mut Profile) -> Result<Map<String, Value>> {
+    let mut bytes = Vec::with_capacity(file.len() * 6);
+    GzDecoder::new(file)
+        .take(MAX_BYTES)
+        .read_to_end(&mut bytes)?;
+    ensure!((bytes.len() as u64) < MAX_BYTES, "it is over 1 GiB");
+    let (mut tables, samples) = Tables::parse(&bytes, selection.addresses)?;
+    let measures = (tables.notes.measures())
+        .map(|measure| measure.map(|measure| into.measures.insert_full(measure).0 as u32));
+    let measure = |index: usize| measures[index].context("a sample has no event");
+    // Types that a later version adds are passed over.
+    let columns: Vec<_> = (tables.types.iter().enumerate())
+        .map(|(at, name)| match at {
+            0 | 1 => Some(at),
+            _ => TYPES.iter().position(|(known, _)| known == name),
+        })
+        .collect();
+
+    let mut owners = HashMap::<&[u8], Option<(u32, State)>>::default();
+    let mut rows = Vec::with_capacity(samples.len());
+    for mut sample in samples {
+        let (first, locations) = wire::field(&mut sample)?;
+        let (second, numbers) = wire::field(&mut sample)?;
+        ensure!(
+            (first, second) == (wire::LOCATIONS, wire::VALUES),
+            "another program has rewritten it"
+        );
+        // What is left are the labels, and those of one owner are the same bytes.
+        let of = match owners.get(sample) {
+            Some(&known) => known,
+            None => {
+                let (owner, state) = labels::decode(sample, |index| tables.string(index))?;
+                let owner = (selection.owner)(owner);
+                let of = owner.map(|owner| (into.owners.insert_full(owner).0 as u32, state));
+                *owners.entry(sample).or_insert(of)
+            }
+        };
+        let Some((owner, state)) = of else { continue };
+        let mut values = [0; TYPES.len()];
+        for (column, value) in columns.iter().zip(wire::numbers(numbers)) {
+            if let Some(column) = *column {
+                values[column] = value?;
+            }
+        }
+        let is_wait = state != State::Running;
+        let weight = &values[if is_wait { WAITS } else { SAMPLES }];
+        let mut ids = wire::numbers(locations);
+        let mut next_id = || ids.next().context("a sample lacks a location")?;
+        rows.push(if weight != [0, 0] {
+            let mut stack = Stack {
+                measure: measure(is_wait.into())?,
+                owner,
+                state,
+                ..Stack::default()
+            };
+            tables.stack(locations, &mut stack, into)?;
+            let (samples, period) = (weight[0], weight[1]);
+            Row::Stack(stack, Weight { samples, period })
+        } else if let [count, predicted, mispredicted] = values[BRANCHES]
+            && count != 0
+        {
+            let edge = Edge {
+                measure: measure(0)?,
+                owner,
+                to: tables.frame(next_id()?, into)?,
+                from: tables.frame(next_id()?, into)?,
+            };
+            let taken = Taken {
+                count,
+                predicted,
+                mispredicted,
+            };
+            Row::Branch(edge, taken)
+        } else if locations.is_empty() {
+            Row::TracedTime(owner, values[TRACE][2])
+        } else if let [instructions, calls, _] = values[TRACE]
+            && instructions | calls != 0
+        {
+            let traced = Traced {
+                calls,
+                instructions,
+            };
+            Row::Traced((owner, tables.function(next_id()?, into)?), traced)
+        } else {
+            continue;
+        });
+    }
+
+    for row in rows {
+        match row {
+            Row::Stack(stack, weight) => *into.stacks.entry(stack).or_default() += weight,
+            Row::Traced(key, traced) => *into.traced.entry(key).or_default() += traced,
+            Row::TracedTime(owner, time) => *into.traced_ns.entry(owner).or_default() += time,
+            Row::Branch(edge, taken) => *into.branches.entry(edge).or_default() += taken,
+        }
+    }
+    into.totals += tables.notes.totals();
+    Ok(tables.notes.counts)
+}

@@ -1,0 +1,162 @@
+//! The tables of a pprof file. An entry is decoded, and enters the profile, when a sample that is
+//! kept first needs it: so a profile gains no name from outside its scope.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use prost::Message;
+
+use crate::image::Module;
+use crate::output::pprof::code::BASE;
+use crate::output::pprof::notes::Notes;
+use crate::output::pprof::{schema, wire};
+use crate::profile::{Frame, Function, Profile, Stack};
+
+/// An entry, and what it has become.
+type Entry<'a, T> = (&'a [u8], Option<T>);
+
+#[derive(Default)]
+pub struct Tables<'a> {
+    pub notes: Notes,
+    /// The names of the sample types.
+    pub types: Vec<&'a str>,
+    strings: Vec<(&'a str, Option<Arc<str>>)>,
+    /// By ID, as are the next two.
+    mappings: Vec<(schema::Mapping, Option<u32>)>,
+    functions: Vec<Entry<'a, u32>>,
+    /// Each becomes a part of `frames`, which is empty for the root of a stack that was cut short.
+    locations: Vec<Entry<'a, Range<u32>>>,
+    frames: Vec<u32>,
+    addresses: bool,
+    /// Kept for its allocation.
+    location: schema::Location,
+}
+
+fn by_id<T>(table: &mut [T], id: u64) -> Result<&mut T> {
+    let entry = table.get_mut((id as usize).wrapping_sub(1));
+    entry.context("an ID refers to nothing")
+}
+
+impl<'a> Tables<'a> {
+    /// Splits a message into its tables and its samples.
+    pub fn parse(mut bytes: &'a [u8], addresses: bool) -> Result<(Self, Vec<&'a [u8]>)> {
+        let mut tables = Self {
+            addresses,
+            ..Self::default()
+        };
+        let (mut samples, mut types, mut comments) = (Vec::new(), Vec::new(), Vec::new());
+        while !bytes.is_empty() {
+            match wire::field(&mut bytes)? {
+                (1, kind) => types.push(schema::ValueType::decode(kind)?.r#type as u64),
+                (wire::SAMPLE, sample) => samples.push(sample),
+                (3, mapping) => tables.mappings.push((Message::decode(mapping)?, None)),
+                (4, location) => tables.locations.push((location, None)),
+                (5, function) => tables.functions.push((function, None)),
+                (6, text) => tables.strings.push((str::from_utf8(text)?, None)),
+                (13, indices) => comments = wire::numbers(indices).collect::<Result<_>>()?,
+                _ => {}
+            }
+        }
+        tables.mappings.sort_by_key(|(mapping, _)| mapping.id);
+        let text = |index: u64| tables.strings.get(index as usize).map_or("", |text| text.0);
+        let notes = Notes::from_comments(comments.into_iter().map(text))?;
+        (tables.types, tables.notes) = (types.into_iter().map(text).collect(), notes);
+        Ok((tables, samples))
+    }
+
+    pub fn string(&mut self, index: i64) -> Result<Arc<str>> {
+        let (text, shared) = by_id(&mut self.strings, (index as u64).wrapping_add(1))?;
+        Ok(shared.get_or_insert_with(|| (*text).into()).clone())
+    }
+
+    /// Gives `stack` the frames of the packed location `ids`.
+    pub fn stack(&mut self, ids: &[u8], stack: &mut Stack, into: &mut Profile) -> Result<()> {
+        let count = ids.iter().filter(|&&byte| byte < 0x80).count();
+        stack.frames.reserve_exact(count);
+        for id in wire::numbers(ids) {
+            let id = id?;
+            let frames = match &by_id(&mut self.locations, id)?.1 {
+                Some(known) => known.clone(),
+                None => {
+                    let frames = self.location(id, self.addresses, into)?;
+                    by_id(&mut self.locations, id)?.1.insert(frames).clone()
+                }
+            };
+            stack.truncated = frames.is_empty();
+            for at in frames {
+                stack.frames.push(self.frames[at as usize]);
+            }
+        }
+        ensure!(!stack.frames.is_empty(), "a stack has no frame");
+        Ok(())
+    }
+
+    /// The frame at a location, with its address.
+    pub fn frame(&mut self, id: u64, into: &mut Profile) -> Result<u32> {
+        let last = self.location(id, true, into)?.next_back();
+        Ok(self.frames[last.context("a branch has no place")? as usize])
+    }
+
+    /// The function that a location stands for.
+    pub fn function(&mut self, id: u64, into: &mut Profile) -> Result<u32> {
+        let location = schema::Location::decode(by_id(&mut self.locations, id)?.0)?;
+        let line = location.line.first().context("a location has no line")?;
+        self.function_in(location.mapping_id, line.function_id, into)
+    }
+
+    fn location(&mut self, id: u64, addresses: bool, into: &mut Profile) -> Result<Range<u32>> {
+        let mut location = std::mem::take(&mut self.location);
+        location.clear();
+        location.merge(by_id(&mut self.locations, id)?.0)?;
+        ensure!(location.id == id, "its locations are out of order");
+        let (first, lines) = (self.frames.len() as u32, &location.line);
+        for (depth, line) in lines.iter().enumerate() {
+            if location.mapping_id == 0 {
+                break;
+            }
+            let mut frame = Frame {
+                function: self.function_in(location.mapping_id, line.function_id, into)?,
+                ..Frame::default()
+            };
+            if addresses {
+                frame.offset = location.address.saturating_sub(BASE);
+                frame.line = line.line as u32;
+                frame.is_inlined = depth + 1 < lines.len();
+            }
+            self.frames.push(into.frames.insert_full(frame).0 as u32);
+        }
+        self.location = location;
+        Ok(first..self.frames.len() as u32)
+    }
+
+    fn function_in(&mut self, mapping: u64, id: u64, into: &mut Profile) -> Result<u32> {
+        let function = match *by_id(&mut self.functions, id)? {
+            (_, Some(known)) => return Ok(known),
+            (bytes, None) => schema::Function::decode(bytes)?,
+        };
+        ensure!(function.id == id, "its functions are out of order");
+        let function = Function {
+            name: self.string(function.name)?,
+            module: self.module(mapping, into)?,
+            source: Some(self.string(function.filename)?).filter(|file| !file.is_empty()),
+        };
+        let index = into.functions.insert_full(function).0 as u32;
+        Ok(*by_id(&mut self.functions, id)?.1.insert(index))
+    }
+
+    fn module(&mut self, id: u64, into: &mut Profile) -> Result<u32> {
+        let mapping = match by_id(&mut self.mappings, id)? {
+            (_, Some(known)) => return Ok(*known),
+            (mapping, None) => mapping.clone(),
+        };
+        let module = Module {
+            path: self.string(mapping.filename)?,
+            build_id: self.string(mapping.build_id)?,
+            is_kernel: self.notes.kernel.contains(&id),
+            code_offset: mapping.file_offset,
+        };
+        let index = into.modules.insert_full(module).0 as u32;
+        Ok(*by_id(&mut self.mappings, id)?.1.insert(index))
+    }
+}

@@ -1,0 +1,145 @@
+//! The sample types, and the samples.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use prost::encoding::encode_varint;
+
+use super::code::Code;
+use super::{Strings, labels, notes, schema, wire};
+use crate::profile::{Profile, State, Weight};
+
+/// Every sample type. A profile has the groups that it needs, and the second type is its event.
+pub const TYPES: [(&str, &str); 10] = [
+    ("samples", "count"),
+    ("cpu", "nanoseconds"),
+    ("waits", "count"),
+    ("off_cpu", "nanoseconds"),
+    ("traced_instructions", "count"),
+    ("traced_calls", "count"),
+    ("traced_time", "nanoseconds"),
+    ("taken_branches", "count"),
+    ("predicted_branches", "count"),
+    ("mispredicted_branches", "count"),
+];
+pub const SAMPLES: Range<usize> = 0..2;
+pub const WAITS: Range<usize> = 2..4;
+pub const TRACE: Range<usize> = 4..7;
+pub const BRANCHES: Range<usize> = 7..10;
+
+struct Encoder<'a, 'b> {
+    profile: &'a Profile,
+    strings: &'b mut Strings<'a>,
+    /// The indices of the types that are written.
+    columns: Vec<usize>,
+    labels: HashMap<(u32, State), Vec<u8>>,
+    has_waits: bool,
+    numbers: Vec<u8>,
+    sample: Vec<u8>,
+    out: Vec<u8>,
+}
+
+impl Encoder<'_, '_> {
+    /// Adds a sample whose `values` are those of the types in `group`.
+    fn add(&mut self, locations: &[u64], group: Range<usize>, values: &[u64], of: (u32, State)) {
+        self.sample.clear();
+        self.numbers.clear();
+        for &location in locations {
+            encode_varint(location, &mut self.numbers);
+        }
+        wire::put(wire::LOCATIONS, &self.numbers, &mut self.sample);
+        self.numbers.clear();
+        for column in &self.columns {
+            let value = group.contains(column).then(|| values[column - group.start]);
+            encode_varint(value.unwrap_or(0), &mut self.numbers);
+        }
+        wire::put(wire::VALUES, &self.numbers, &mut self.sample);
+        let labels = self.labels.entry(of).or_insert_with(|| {
+            let owner = &self.profile.owners[of.0 as usize];
+            labels::encode(owner, self.has_waits.then_some(of.1), self.strings)
+        });
+        self.sample.extend_from_slice(labels);
+        wire::put(wire::SAMPLE, &self.sample, &mut self.out);
+    }
+}
+
+/// Gives `message` its types, and returns its encoded sample fields.
+pub fn encode<'a>(
+    profile: &'a Profile,
+    code: &mut Code<'a>,
+    strings: &mut Strings<'a>,
+    message: &mut schema::Profile,
+) -> Vec<u8> {
+    let (mut sampled, mut has_waits) = (Weight::default(), false);
+    for (stack, &weight) in &profile.stacks {
+        match stack.state {
+            State::Running => sampled += weight,
+            _ => has_waits = true,
+        }
+    }
+    let has_trace = !profile.traced.is_empty() || !profile.traced_ns.is_empty();
+    let groups = [
+        (SAMPLES, true),
+        (WAITS, has_waits),
+        (TRACE, has_trace),
+        (BRANCHES, !profile.branches.is_empty()),
+    ];
+    let groups = groups.into_iter().filter(|(_, is_needed)| *is_needed);
+    let columns: Vec<_> = groups.flat_map(|(group, _)| group).collect();
+
+    let mut types: [(&'a str, &'a str); TYPES.len()] = TYPES;
+    if let Some(measure) = notes::sampled(profile).filter(|measure| !measure.counts_time) {
+        types[1] = (&measure.name, "count");
+    }
+    let written = columns.iter().map(|&at| strings.value_type(types[at]));
+    message.sample_type = written.collect();
+    message.period_type = Some(strings.value_type(types[1]));
+    message.period = (sampled.period / sampled.samples.max(1)) as i64;
+    let shown = match sampled.samples {
+        0 if has_waits => WAITS.start + 1,
+        0 if has_trace => TRACE.start,
+        _ => SAMPLES.start + 1,
+    };
+    message.default_sample_type = strings.index(types[shown].0);
+
+    let mut encoder = Encoder {
+        profile,
+        strings,
+        columns,
+        labels: HashMap::default(),
+        has_waits,
+        numbers: Vec::new(),
+        sample: Vec::new(),
+        out: Vec::new(),
+    };
+    // Neighbours that share an owner compress far better.
+    let mut stacks = Vec::from_iter(&profile.stacks);
+    stacks.sort_by_key(|(stack, _)| stack.owner);
+    for (stack, weight) in stacks {
+        let group = match stack.state {
+            State::Running => SAMPLES,
+            _ => WAITS,
+        };
+        let locations = code.stack(&stack.frames, stack.truncated);
+        let values = [weight.samples, weight.period];
+        encoder.add(&locations, group, &values, (stack.owner, stack.state));
+    }
+    for (&(owner, function), traced) in &profile.traced {
+        let (locations, values) = (
+            [code.function(function)],
+            [traced.instructions, traced.calls, 0],
+        );
+        encoder.add(&locations, TRACE, &values, (owner, State::Running));
+    }
+    for (&owner, &time) in &profile.traced_ns {
+        encoder.add(&[], TRACE, &[0, 0, time], (owner, State::Running));
+    }
+    // As a stack, the branch is the caller of its target.
+    for (edge, taken) in &profile.branches {
+        let ends =
+            [&edge.to, &edge.from].map(|end| code.stack(std::slice::from_ref(end), false)[0]);
+        let values = [taken.count, taken.predicted, taken.mispredicted];
+        encoder.add(&ends, BRANCHES, &values, (edge.owner, State::Running));
+    }
+    encoder.out
+}
