@@ -28,6 +28,7 @@ pub mod trace;
 pub mod unwind;
 
 pub mod lbr;
+pub mod probe;
 
 pub mod profile;
 

@@ -15,7 +15,7 @@ use profiler_ebpf::unwind::Arch;
 /// Larger sections are not read whole.
 const MAX_SECTION_BYTES: u64 = 1 << 30;
 /// Longer names are cut.
-const MAX_NAME: usize = 4096;
+pub const MAX_NAME: usize = 4096;
 
 // A sparse file can claim any size at no cost to its maker.
 const MAX_NOTE_BYTES: u64 = 16 << 10;

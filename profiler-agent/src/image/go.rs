@@ -3,6 +3,8 @@
 //! The layouts are `pcHeader`, `_func` and `moduledata` of Go's `runtime/symtab.go` and `runtime2.go`.
 //! The table is sorted, so it is searched in the file and nothing is kept.
 
+mod list;
+
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -48,6 +50,8 @@ pub struct GoFunction {
     pub is_top_frame: bool,
     /// Whether it sets the stack pointer in a way that `frame_sizes` misses (`SPWRITE`).
     pub writes_sp: bool,
+    /// Whether it was written in assembly (`ASM`). Go says so from 1.18.
+    pub is_assembly: bool,
     /// How far the stack pointer is below its value at entry, in each stretch of the code.
     pub frame_sizes: Vec<(Range<u64>, i32)>,
 }
@@ -161,6 +165,7 @@ impl GoTable {
             range: extent.start..frame_sizes.last()?.0.end,
             is_top_frame: flags & 1 != 0,
             writes_sp: flags & 2 != 0,
+            is_assembly: flags & 4 != 0,
             frame_sizes,
         })
     }

@@ -12,6 +12,7 @@ mod frames;
 mod go;
 mod kallsyms;
 mod kernel;
+mod listing;
 mod locate;
 mod names;
 mod plt;
@@ -33,7 +34,9 @@ pub use elf::Elf;
 pub use frames::{Bytes, Description, Frames, Section};
 pub use go::{GoFunction, GoTable};
 pub use kernel::Kernel;
+pub use listing::Listed;
 pub use locate::{FileKey, MappedAt, STAMP_LAG, Source};
+pub use plt::SECTIONS as PLT_SECTIONS;
 pub use registry::Images;
 pub use root::Root;
 

@@ -129,6 +129,11 @@ impl Image {
     }
 
     fn read_symbols(&self, file: &File, elf: &Elf) -> Symbols {
+        Symbols::read(file, elf, self.symbol_file(file, elf))
+    }
+
+    /// The file that has the symbols which were stripped from this one.
+    pub(super) fn symbol_file(&self, file: &File, elf: &Elf) -> Option<Rc<DebugFile>> {
         let more = || {
             let debug = self.debug_file();
             debug
@@ -136,6 +141,6 @@ impl Image {
                 .or_else(|| DebugFile::mini(file, elf).map(Rc::new))
         };
         let is_stripped = elf.full_symbol_table().is_none();
-        Symbols::read(file, elf, is_stripped.then(more).flatten())
+        is_stripped.then(more).flatten()
     }
 }

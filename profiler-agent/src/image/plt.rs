@@ -9,7 +9,8 @@ use object::elf::{EM_386, EM_AARCH64, EM_X86_64};
 
 use super::elf::{Elf, Section, number_at, text_at};
 
-const SECTIONS: [&[u8]; 4] = [b".plt", b".plt.sec", b".plt.got", b".iplt"];
+/// The sections that hold them.
+pub const SECTIONS: [&[u8]; 4] = [b".plt", b".plt.sec", b".plt.got", b".iplt"];
 
 /// What an entry leads to.
 pub enum Target {

@@ -36,7 +36,7 @@ pub(super) fn scan(traces_waits: bool, code: &[u8], limit: usize) -> Result<Shap
 
 /// Returns how `word` ends a block, and how many instructions from itself a direct target is.
 #[inline]
-fn classify(word: u32, traces_waits: bool) -> Option<(Exit, i32)> {
+pub(crate) fn classify(word: u32, traces_waits: bool) -> Option<(Exit, i32)> {
     let is = |mask, value| word & mask == value;
     if !is(0x1c00_0000, 0x1400_0000) {
         return None;

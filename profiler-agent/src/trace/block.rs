@@ -39,7 +39,7 @@ impl Isa {
 
 /// How a block ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Exit {
+pub(crate) enum Exit {
     /// With no branch: at a page's end, a length limit or an interrupt.
     Fall = 0,
     Conditional = 1,

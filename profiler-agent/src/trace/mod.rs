@@ -18,6 +18,8 @@ mod strides;
 mod views;
 mod x86;
 
+pub(crate) use a64::classify as classify_a64;
+pub(crate) use block::Exit;
 pub use counts::{BlockCounts, Counted};
 pub use graph::BlockGraph;
 pub use memory::{CodeMapping, CodeMemory, ImageId, Location};

@@ -9,7 +9,7 @@ use profiler_ebpf::unwind::{Arch, Kind, Rule, Saved};
 use crate::image::{Bytes, Description, Section};
 
 /// The word of `struct pt_regs` for each DWARF register of x86-64. On arm64 the numbers are equal.
-const X86_WORDS: [u8; 16] = [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0];
+pub const X86_WORDS: [u8; 16] = [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0];
 
 /// The rules of a function, each with the file offset from which it applies.
 pub fn rules(

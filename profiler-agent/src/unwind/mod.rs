@@ -4,7 +4,7 @@
 //! whole picture.
 
 mod arm64;
-mod cfi;
+pub(crate) mod cfi;
 mod chunk;
 mod go;
 mod loader;
