@@ -9,5 +9,8 @@ pub mod host;
 pub mod reference;
 pub mod rig;
 pub mod scrape;
+pub mod spe;
 pub mod stacks;
 pub mod twins;
+#[expect(missing_docs, reason = "its names are those of the format")]
+pub mod writer;

@@ -7,6 +7,7 @@ mod report;
 mod run;
 mod since;
 mod snapshot;
+mod spe;
 mod stop;
 
 use std::process::ExitCode;

@@ -113,6 +113,7 @@ impl Report {
                 "the trace decoder lost track {errors} times; --format summary gives the causes"
             );
         }
+        super::spe::warn_of_losses(totals);
         match self.format {
             Format::Branches if totals.trace_bytes == 0 => {
                 log::warn!("there is no hardware trace, so there are no branches")

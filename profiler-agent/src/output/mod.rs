@@ -3,6 +3,7 @@
 mod branches;
 mod destination;
 mod folded;
+mod operations;
 mod perf;
 mod perfetto;
 pub mod pprof;

@@ -34,6 +34,9 @@ pub fn json(profile: &Profile, about: &About) -> Value {
         "trace_errors_by_cause": Map::from_iter(errors),
         "trace_bytes_skipped": skipped.into_iter().chain([unowned]).collect::<Map<_, _>>(),
     });
+    if let Some(spe) = super::operations::json(profile) {
+        summary["spe"] = spe;
+    }
     about
         .counts
         .iter()

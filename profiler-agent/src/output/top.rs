@@ -11,7 +11,7 @@ use crate::profile::{Profile, Taken, Traced, Weight};
 const ROWS: usize = 40;
 /// Longer file names push their row out of line.
 const FILE_WIDTH: usize = 28;
-const IN_PPROF: &str = ", which --format pprof lists";
+pub const IN_PPROF: &str = ", which --format pprof lists";
 
 #[derive(Clone, Copy, Default)]
 struct Row {
@@ -33,6 +33,9 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
             b"\n"
         })?;
         trace(profile, out)?;
+    }
+    if !profile.operations.is_empty() {
+        super::operations::write_table(profile, out)?;
     }
     if !profile.branches.is_empty() {
         branches(profile, out)?;
@@ -196,7 +199,7 @@ fn branches(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
     Ok(())
 }
 
-fn table(
+pub fn table(
     profile: &Profile,
     heading: &str,
     rows: impl ExactSizeIterator<Item = (String, u32)>,
@@ -223,6 +226,6 @@ fn table(
     Ok(())
 }
 
-fn percent(part: u64, whole: u64) -> f64 {
+pub fn percent(part: u64, whole: u64) -> f64 {
     100.0 * part as f64 / whole.max(1) as f64
 }

@@ -15,6 +15,7 @@ pub enum Flag {
     ExcludeKernel = 5,
     Freq = 10,
     SampleIdAll = 18,
+    ContextSwitch = 26,
     BuildId = 34,
     DeferCallchain = 38,
 }

@@ -41,6 +41,8 @@ pub struct Description {
     pub counts_by_thread: bool,
     /// Whether the recorder could ask the kernel for the total of each event's losses.
     pub has_loss_totals: bool,
+    /// Whether context switches were recorded.
+    pub has_switches: bool,
 }
 
 impl Description {
@@ -53,6 +55,7 @@ impl Description {
         self.reads_counters |= has(abi::PERF_SAMPLE_READ);
         self.counts_by_thread |= has(abi::PERF_SAMPLE_READ) && attr.has(Flag::Inherit);
         self.has_loss_totals |= event.layout.read_format & u64::from(abi::PERF_FORMAT_LOST) != 0;
+        self.has_switches |= attr.has(Flag::ContextSwitch);
         self.events.build_ids |= attr.has(Flag::BuildId);
         self.events.has_unknown_settings |= attr.has_unknown_settings();
 

@@ -13,6 +13,7 @@ mod input;
 pub mod kind;
 mod reader;
 mod sorter;
+mod spe;
 mod trace;
 
 pub use features::Origin;

@@ -20,7 +20,7 @@ use crate::record::{ByteOrder, Cursor, Header, Malformed, Record};
 /// for the few that an interrupt puts ahead of the one that it interrupted.
 const TURN_BYTES: usize = 128 << 10;
 
-const SORTING: &str = "sorting its records in a temporary file (TMPDIR says where)";
+pub const SORTING: &str = "sorting its records in a temporary file (TMPDIR says where)";
 
 /// How reading went.
 #[derive(Debug, Default)]
@@ -133,7 +133,14 @@ impl PerfData {
         router.heeds_rounds = self.parts.is_empty();
         while router.step(&mut self.input, None, consume)?.is_some() {}
         router.merge(&mut self.parts, consume)?;
+        if let Some(spe) = &mut router.trace.spe {
+            let flushed = spe.flush(router.about.events.clock, &mut router.sorter);
+            flushed.context(SORTING)?;
+        }
         router.release_until(u64::MAX, consume)?;
+        if let Some(spe) = router.trace.spe.take() {
+            consume(Record::SpeLosses(spe.finish()));
+        }
         router.delivery.finish(&router.about, consume);
         Ok(Ending {
             damage: self.router.damage,
@@ -203,7 +210,7 @@ impl Router {
                 ..kind::HEADER_ATTR => {
                     return Ok(Some((self.kernel_record(record, consume)?, header.size)));
                 }
-                kind::FINISHED_ROUND if self.heeds_rounds => {
+                kind::FINISHED_ROUND if self.heeds_rounds && self.trace.spe.is_none() => {
                     let limit = self.sorter.next_round();
                     self.release_until(limit, consume)?;
                     consume(Record::Round);
@@ -281,7 +288,9 @@ impl Router {
             kind::ID_INDEX => trace::id_index(fields, about, consume)?,
             kind::TIME_CONV => about.events.clock = trace::clock(&mut fields, about.order)?,
             kind::AUXTRACE_INFO => self.trace.info(fields, about, consume)?,
-            kind::AUXTRACE => self.trace.piece(fields, input, about, consume)?,
+            kind::AUXTRACE => self
+                .trace
+                .piece(fields, input, about, &mut self.sorter, consume)?,
             _ => about.take(header, record)?,
         }
         Ok(())
@@ -289,7 +298,10 @@ impl Router {
 
     fn release_until(&mut self, limit: u64, consume: &mut impl FnMut(Record<'_>)) -> Result<()> {
         self.about.settle();
-        let release = |record: &[u8]| self.delivery.add(record, &self.about, consume);
+        let release = |record: &[u8]| match &mut self.trace.spe {
+            Some(spe) => spe.deliver(record, &mut self.delivery, &self.about, consume),
+            None => self.delivery.add(record, &self.about, consume),
+        };
         self.sorter.release_until(limit, release).context(SORTING)
     }
 }

@@ -51,6 +51,11 @@ impl Sorter {
         spill.add_run(&mut self.orderer)
     }
 
+    /// The latest time so far.
+    pub fn newest(&self) -> u64 {
+        self.orderer.newest()
+    }
+
     /// Says that records will be released as they come, so that few need to be held.
     pub fn expect_rounds(&mut self) {
         self.has_rounds = true;

@@ -4,12 +4,16 @@ use anyhow::{Context, Result};
 
 use super::description::Description;
 use super::input::Input;
+use super::reader::SORTING;
+use super::sorter::Sorter;
+use super::spe::{self, Spe};
 use crate::record::{AuxQueue, ByteOrder, Cursor, Malformed, Record, TracePiece, TscClock};
 
 #[derive(Default)]
 pub struct Trace {
     /// The kind of trace that is left out because it cannot be decoded.
     pub unsupported: Option<&'static str>,
+    pub spe: Option<Spe>,
     payload: Vec<u8>,
 }
 
@@ -36,7 +40,10 @@ impl Trace {
             }
             2 => Some("Intel BTS"),
             3 => None,
-            4 => Some("Arm SPE"),
+            spe::KIND => {
+                self.spe = Some(Spe::new(&words, about));
+                None
+            }
             _ => Some("an unknown kind"),
         };
         let configs: Vec<_> = about
@@ -59,6 +66,7 @@ impl Trace {
         mut fields: Cursor<'_>,
         input: &mut Input,
         about: &Description,
+        sorter: &mut Sorter,
         consume: &mut impl FnMut(Record<'_>),
     ) -> Result<()> {
         let mut word = || about.order.u64(&mut fields);
@@ -71,13 +79,17 @@ impl Trace {
         self.payload.clear();
         // The part of a piece before a cut is still good.
         let outcome = input.payload(size, |bytes| self.payload.extend(bytes));
-        consume(Record::Trace(TracePiece {
+        let piece = TracePiece {
             queue: queue(index, cpu, tid),
             offset,
             reference_tsc,
             clock: about.events.clock,
             bytes: &self.payload,
-        }));
+        };
+        match &mut self.spe {
+            Some(spe) => spe.push(&piece, sorter).context(SORTING)?,
+            None => consume(Record::Trace(piece)),
+        }
         outcome
     }
 }

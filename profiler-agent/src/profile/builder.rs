@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::namer::Namer;
 use super::tracing::{Tracing, Wanted};
-use super::{Listeners, Profile, SampleListener, Sampled, Span, Weight, branches};
+use super::{Listeners, Operations, Profile, SampleListener, Sampled, Span, Weight, branches};
 use crate::image::{Images, Source};
 use crate::lbr::{CallStacks, Code};
 use crate::process::Processes;
@@ -77,6 +77,7 @@ impl<'a> Builder<'a> {
             Record::Exit(task) => self.processes.exit(task),
             Record::Lost(count) => totals.lost = totals.lost.saturating_add(count),
             Record::TraceInfo { .. } => self.processes.expect_trace(),
+            Record::SpeLosses(losses) => *totals.spe_losses.get_or_insert_default() += losses,
             Record::SidebandLost => self.processes.distrust(),
             _ => {}
         }
@@ -162,6 +163,9 @@ impl<'a> Builder<'a> {
                 tid: task.tid,
                 stack: stack.clone(),
             });
+        }
+        if let Some(operations) = Operations::of(sample) {
+            *profile.operations.entry(stack.clone()).or_default() += operations;
         }
         *profile.stacks.entry(stack).or_default() += Weight {
             samples: 1,

@@ -121,6 +121,10 @@ impl Profile {
                 *copy.into.traced_stacks.entry(stack).or_default() += weight;
             }
         }
+        for (stack, &operations) in other.operations.iter().filter(|(key, _)| kept(key.owner)) {
+            let stack = copy.stack(stack);
+            *copy.into.operations.entry(stack).or_default() += operations;
+        }
         for (&(owner, function), &traced) in other.traced.iter().filter(|(key, _)| kept(key.0)) {
             let key = (copy.owner(owner), copy.function(function));
             *copy.into.traced.entry(key).or_default() += traced;

@@ -6,6 +6,7 @@ mod listeners;
 mod merge;
 mod model;
 mod namer;
+mod operations;
 mod refine;
 mod timeline;
 mod tracing;
@@ -17,6 +18,7 @@ pub use model::{
     Edge, Frame, Function, Measure, Owner, Profile, Slice, Stack, State, Taken, Totals, Traced,
     Weight,
 };
+pub use operations::Operations;
 pub use refine::refine;
 pub use timeline::{SlowCall, Span, Timeline, TracedCall};
 pub use tracing::BranchListener;

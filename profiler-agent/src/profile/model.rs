@@ -6,9 +6,10 @@ use std::time::SystemTime;
 
 use foldhash::fast::RandomState;
 
-use super::Timeline;
+use super::{Operations, Timeline};
 use crate::image::Module;
 use crate::lbr::Stitch;
+use crate::record::spe::Losses;
 use crate::trace::Outcome;
 use crate::unwind::TRUNCATIONS;
 
@@ -38,6 +39,8 @@ pub struct Profile {
     pub traced_ns: Map<u32, u64>,
     /// The taken branches of the samples' branch stacks.
     pub branches: Map<Edge, Taken>,
+    /// What SPE says of those of `stacks` that are its samples.
+    pub operations: Map<Stack, Operations>,
     /// What happened when, where that was asked for.
     pub timeline: Timeline,
     /// Counts of records.
@@ -228,6 +231,8 @@ pub struct Totals {
     pub unowned_trace_bytes: u64,
     /// What decoding found.
     pub trace: Outcome,
+    /// What was left out of SPE's records, if there was SPE.
+    pub spe_losses: Option<Losses>,
 }
 
 impl AddAssign for Totals {
@@ -245,6 +250,9 @@ impl AddAssign for Totals {
         self.trace_bytes += other.trace_bytes;
         self.unowned_trace_bytes += other.unowned_trace_bytes;
         self.trace += other.trace;
+        if let Some(losses) = other.spe_losses {
+            *self.spe_losses.get_or_insert_default() += losses;
+        }
     }
 }
 
@@ -292,6 +300,7 @@ impl Profile {
     /// events cannot be added.
     pub fn keep_measure(&mut self, measure: u32) {
         self.stacks.retain(|stack, _| stack.measure == measure);
+        self.operations.retain(|stack, _| stack.measure == measure);
         self.branches.retain(|edge, _| edge.measure == measure);
         self.timeline.keep_measures(&[measure as usize], measure);
     }

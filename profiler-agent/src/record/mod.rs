@@ -11,6 +11,7 @@ mod maps;
 mod order;
 mod parse;
 mod sample;
+pub mod spe;
 mod stack;
 
 pub use byte_order::ByteOrder;
@@ -121,6 +122,8 @@ pub enum Record<'a> {
         /// `hw_id` of `AUX_OUTPUT_HW_ID`.
         hardware_id: u64,
     },
+    /// SPE records were left out. There is one of these in any stream with SPE.
+    SpeLosses(spe::Losses),
     /// The recorder has emptied each of its buffers once more.
     Round,
 }

@@ -40,6 +40,11 @@ impl Orderer {
         self.held_bytes
     }
 
+    /// The latest time so far.
+    pub fn newest(&self) -> u64 {
+        self.newest
+    }
+
     /// Ends a round, and releases the records that are now known to be in order.
     pub fn end_round(&mut self, mut release: impl FnMut(&[u8])) {
         let limit = self.next_round();

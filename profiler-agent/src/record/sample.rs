@@ -4,6 +4,7 @@ use perf_event_open_sys::bindings as abi;
 use profiler_ebpf::annotation::{Annotation, MAX_KERNEL_FRAMES};
 use profiler_ebpf::unwind::End;
 
+use super::spe::Operation;
 use super::{
     AuxQueue, ByteOrder, Cursor, Event, Events, Fields, Header, Malformed, TaskId, TscClock,
     UserStack,
@@ -48,6 +49,8 @@ pub struct Sample<'a> {
     pub branch_stack: BranchStack<'a>,
     /// The hardware trace that led up to the sample.
     pub snapshot: Option<Snapshot<'a>>,
+    /// What SPE saw of the operation, if the sample is one of its records.
+    pub operation: Option<&'a Operation>,
 }
 
 /// The `PERF_SAMPLE_BRANCH_STACK` field. The event's `branch_sample_type` says what it records.
@@ -88,18 +91,13 @@ impl Events {
         let word = |field: &[[u8; 8]]| field.first().copied().map(u64::from_le_bytes);
         let task = word(fields.task).unwrap_or(0);
         let (kernel_stack, user_stack) = self.stacks(header, event, &fields);
+        let task = TaskId {
+            pid: task as u32,
+            tid: (task >> 32) as u32,
+        };
         let mut sample = Sample {
-            event,
-            task: TaskId {
-                pid: task as u32,
-                tid: (task >> 32) as u32,
-            },
-            time: word(fields.time).unwrap_or(0),
             cpu: word(fields.cpu).map(|cpu| cpu as u32),
             period: word(fields.period).unwrap_or(event.period),
-            comm: None,
-            cgroup_id: None,
-            monotonic_ns: None,
             kernel_stack,
             user_stack,
             branch_stack: fields.branch_stack,
@@ -109,6 +107,7 @@ impl Events {
                 switched_in: None,
                 bytes: fields.aux,
             }),
+            ..Sample::bare(event, task, word(fields.time).unwrap_or(0))
         };
         if event.annotated {
             sample.annotate(Cursor(fields.raw))?;
@@ -171,6 +170,25 @@ impl Events {
 }
 
 impl<'a> Sample<'a> {
+    /// One that has nothing else.
+    pub fn bare(event: &'a Event, task: TaskId, time: u64) -> Self {
+        Self {
+            event,
+            task,
+            time,
+            cpu: None,
+            period: event.period,
+            comm: None,
+            cgroup_id: None,
+            monotonic_ns: None,
+            kernel_stack: &[],
+            user_stack: UserStack::default(),
+            branch_stack: BranchStack::default(),
+            snapshot: None,
+            operation: None,
+        }
+    }
+
     /// Takes the user frames that the kernel deferred. It gives them a limit of their own.
     pub fn complete(&mut self, frames: &'a [Address]) {
         self.user_stack = UserStack {

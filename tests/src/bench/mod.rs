@@ -6,6 +6,7 @@ mod history;
 pub mod perf_data;
 mod pt_decode;
 pub mod sampling;
+mod spe;
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -49,6 +50,11 @@ pub const BENCHMARKS: &[Benchmark] = &[
         name: "history",
         about: "`snapshot --since 1h` with 1,000 workloads coming and going, beside unpacking its windows",
         run: history::run,
+    },
+    Benchmark {
+        name: "spe",
+        about: "`decode` of generated Arm SPE beside `perf script`, in two sizes",
+        run: spe::run,
     },
 ];
 

@@ -96,17 +96,22 @@ pub(super) fn run(settings: &Settings) -> Result<()> {
                     .args(program)
                     .arg(milliseconds),
             )?;
-            println!("| {name} | `{flags}` | {} |", compare(&file, settings)?);
+            println!(
+                "| {name} | `{flags}` | {} |",
+                compare(&file, &[], settings)?
+            );
         }
     }
     Ok(())
 }
 
-fn compare(file: &Path, settings: &Settings) -> Result<String> {
+/// A row of figures. `flags` are for `perf script`.
+pub(super) fn compare(file: &Path, flags: &[&str], settings: &Settings) -> Result<String> {
     let script = |fields| {
         let mut perf = Command::new("perf");
         perf.args(["script", "--no-inline", "-F", fields, "-i"])
-            .arg(file);
+            .arg(file)
+            .args(flags);
         perf
     };
     let (theirs, mut ours) = (script("comm,ip,sym"), command("decode --format folded"));

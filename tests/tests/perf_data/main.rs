@@ -6,7 +6,6 @@ mod fields;
 mod forms;
 mod meaning;
 mod order;
-mod writer;
 
 use std::io::{Seek, Write};
 
@@ -14,6 +13,7 @@ use anyhow::Result;
 use profiler_agent::perf_data::{Ending, PerfData};
 use profiler_agent::record::{Address, Record, Sample};
 use tempfile::NamedTempFile;
+use tests::writer;
 
 fn on_disk(bytes: &[u8]) -> Result<NamedTempFile> {
     let mut file = NamedTempFile::new()?;

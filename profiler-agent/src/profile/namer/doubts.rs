@@ -5,7 +5,7 @@ use std::rc::Rc;
 use foldhash::HashMap;
 
 use crate::process::{Listed, wall_time};
-use crate::profile::{Profile, Stack, Weight};
+use crate::profile::{Operations, Profile, Stack, Weight};
 use crate::record::Sample;
 use crate::unwind::{End, TRUNCATIONS, Unwound};
 
@@ -16,6 +16,7 @@ struct Doubt {
     stack: Stack,
     period: u64,
     time: u64,
+    operations: Option<Operations>,
     /// Each frame that `/proc` vouches for: its position in the stack, and its address.
     frames: Vec<(usize, u64)>,
     listed: Rc<Listed>,
@@ -41,6 +42,7 @@ impl Doubts {
                 stack: stack.clone(),
                 period: sample.period,
                 time: sample.time,
+                operations: Operations::of(sample),
                 frames: frames.collect(),
                 listed: Rc::clone(listed),
                 read_at: sample.time + delay.as_nanos() as u64,
@@ -75,6 +77,9 @@ impl Doubts {
             stack.frames.truncate(position);
             stack.frames.push(unknown(profile));
             stack.truncated = true;
+            if let Some(moved) = doubt.operations {
+                profile.move_operations(moved, &wrong, stack.clone());
+            }
             cut.insert(wrong, (stack.clone(), doubt.time));
             *profile.stacks.entry(stack).or_default() += Weight { samples: 1, period };
         }

@@ -99,6 +99,7 @@ impl Generated {
         for frame in timed.flat_map(|(_, stack)| &mut stack.frames) {
             *frame = *replacements.get(frame).unwrap_or(frame);
         }
+        profile.reframe_operations(|frame| vec![*replacements.get(frame).unwrap_or(frame)]);
         for (mut stack, weight) in std::mem::take(&mut profile.stacks) {
             for frame in &mut stack.frames {
                 *frame = *replacements.get(frame).unwrap_or(frame);
