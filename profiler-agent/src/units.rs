@@ -18,7 +18,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// A number of bytes, or of KiB or MiB as perf takes them.
+/// A number of bytes, or of KiB, MiB, GiB or TiB as perf and Kubernetes take them.
 pub fn bytes(text: &str) -> Result<u64, String> {
     let text = text.trim().to_ascii_lowercase();
     let (digits, unit) = text.split_at(
@@ -27,12 +27,14 @@ pub fn bytes(text: &str) -> Result<u64, String> {
     );
     let unit: Option<u64> = match unit.trim_start() {
         "" | "b" => Some(1),
-        "k" | "kb" | "kib" => Some(1 << 10),
-        "m" | "mb" | "mib" => Some(1 << 20),
+        "k" | "kb" | "ki" | "kib" => Some(1 << 10),
+        "m" | "mb" | "mi" | "mib" => Some(1 << 20),
+        "g" | "gb" | "gi" | "gib" => Some(1 << 30),
+        "t" | "tb" | "ti" | "tib" => Some(1 << 40),
         _ => None,
     };
     let size = unit.and_then(|unit| unit.checked_mul(digits.parse().ok()?));
-    size.ok_or_else(|| "expected a size such as 8192 or 8K".to_owned())
+    size.ok_or_else(|| "expected a size such as 8192, 8K or 2G".to_owned())
 }
 
 #[cfg(test)]
@@ -45,6 +47,7 @@ mod tests {
             ["8192", "8k", "8 KiB"].map(bytes),
             [Ok(8192), Ok(8192), Ok(8192)]
         );
+        assert_eq!(["2G", "2Gi"].map(bytes), [Ok(2 << 30), Ok(2 << 30)]);
         assert!(
             ["", "k", "-1", "8x", "99999999999999999M"]
                 .into_iter()
