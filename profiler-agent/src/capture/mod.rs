@@ -17,7 +17,9 @@ mod scope;
 mod settings;
 mod stream;
 mod trace_control;
+mod trace_copies;
 mod trace_group;
+mod trace_pmu;
 mod tracer;
 mod verdicts;
 
@@ -37,7 +39,7 @@ pub use scope::Scope;
 pub use settings::{Sampling, TraceMode, TraceWindows, Unwinding};
 pub use stream::{Status, Stream};
 pub use trace_control::{Control, TraceLoan};
-pub use trace_group::TracePmu;
+pub use trace_pmu::TracePmu;
 
 use privileges::Limits;
 use program::Program;

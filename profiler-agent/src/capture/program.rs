@@ -216,6 +216,12 @@ impl Program {
         self.logger.flush();
     }
 
+    /// A word that eBPF keeps for `cpu`.
+    pub fn cpu_word(&self, cpu: u32, word: Word) -> u64 {
+        let index = cpu as usize * size_of::<CpuState>() / 8 + word as usize;
+        self.cpus.words()[index].load(Ordering::Relaxed)
+    }
+
     /// Updates the counts that are kept in the kernel.
     pub fn read_counts(&self, counts: &mut Counts) {
         let cpus = self.cpus.words().chunks(size_of::<CpuState>() / 8);

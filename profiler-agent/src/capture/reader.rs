@@ -29,6 +29,7 @@ struct Reader {
     queued: Arc<AtomicUsize>,
     counts: Counts,
     sideband_dropped: u64,
+    copies_dropped: u64,
 }
 
 pub fn spawn(capture: Capture, tick: Duration) -> Result<(Stream, Stopper)> {
@@ -42,6 +43,7 @@ pub fn spawn(capture: Capture, tick: Duration) -> Result<(Stream, Stopper)> {
         queued: Arc::clone(&queued),
         counts: Counts::default(),
         sideband_dropped: 0,
+        copies_dropped: 0,
     };
     let thread = std::thread::Builder::new()
         .name("rings".into())
@@ -128,9 +130,12 @@ impl Reader {
         } else {
             self.queued.load(Ordering::Relaxed)
         };
+        let mut copies = self.capture.tracer.take_copies();
         if queued > QUEUE_BYTES {
             stack_pages = Vec::new();
+            self.copies_dropped += copies.as_mut().map_or(0, |it| it.drain(..).len() as u64);
         }
+        self.counts.snapshots_dropped += self.copies_dropped;
         for round in rounds.iter_mut().filter(|_| queued > 2 * QUEUE_BYTES) {
             let samples = std::mem::take(&mut round.samples);
             self.counts.queue_full += split(&samples)
@@ -147,6 +152,7 @@ impl Reader {
         let batch = Batch {
             rounds,
             stack_pages,
+            copies,
             time: Instant::now(),
             events: self.capture.tracer.events(),
             status: Status {

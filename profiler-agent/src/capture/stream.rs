@@ -13,7 +13,7 @@ use super::Counts;
 use super::branches::Join;
 use super::handover::Handovers;
 use super::rings::Round;
-use crate::record::{Events, Header, Orderer, Record, split};
+use crate::record::{Events, Header, Orderer, Record, TraceCopy, split};
 
 /// The state of a capture.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,6 +27,8 @@ pub struct Status {
 pub struct Batch {
     pub rounds: [Round; 2],
     pub stack_pages: Vec<StackPage>,
+    /// CoreSight trace from before the rounds, if the capture can have any.
+    pub copies: Option<Vec<TraceCopy>>,
     /// When the rings were drained.
     pub time: Instant,
     pub events: Arc<Events>,
@@ -39,6 +41,12 @@ pub struct Batch {
 impl Batch {
     pub fn size(&self) -> usize {
         size_of::<Self>()
+            + self
+                .copies
+                .iter()
+                .flatten()
+                .map(TraceCopy::size)
+                .sum::<usize>()
             + size_of_val(&self.stack_pages[..])
             + self
                 .rounds
@@ -98,6 +106,9 @@ impl Stream {
             counts.sideband_lost += batch.sideband_dropped;
             consume(Record::SidebandLost);
         }
+        if batch.copies.is_some() {
+            consume(Record::TraceCopiesFollow);
+        }
         self.handovers.add(&batch.stack_pages, batch.time);
         let is_lossy = counts.dropped() != self.counts.dropped();
         let samples = batch.rounds.each_ref().map(|round| {
@@ -139,6 +150,9 @@ impl Stream {
         }
         if batch.is_last {
             self.orderer.finish(&mut release);
+        }
+        for copy in batch.copies.iter().flatten() {
+            consume(Record::TraceCopy(copy));
         }
         self.handovers.expire(batch.time);
         self.branches.iter_mut().for_each(Join::end_batch);

@@ -1,4 +1,4 @@
-//! Opens and closes the trace groups, as `--trace` says.
+//! Opens and closes the trace events, as `--trace` says.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -10,16 +10,18 @@ use aya::programs::raw_trace_point::RawTracePointLink;
 use super::program::Program;
 use super::rings::Rings;
 use super::trace_control::{Control, Loans};
-use super::trace_group::{TraceGroup, TracePmu};
-use super::{Sampling, TraceMode, TraceWindows};
-use crate::record::{AuxQueue, Events};
+use super::trace_copies::Copier;
+use super::trace_group::TraceGroup;
+use super::{Sampling, TraceMode, TracePmu, TraceWindows};
+use crate::record::{AuxQueue, Events, TraceCopy};
 
 /// How long continuous `auto` tracing waits before it tries a busy PMU again.
 const RETRY: Duration = Duration::from_secs(1);
 
-/// The trace groups of all CPUs.
+/// The trace events of all CPUs: groups for Intel PT, or a copier for CoreSight.
 struct Window {
     groups: Vec<TraceGroup>,
+    copier: Option<Copier>,
     _switches: RawTracePointLink,
 }
 
@@ -36,6 +38,7 @@ pub struct Tracer {
     /// The sample IDs of the last window, whose samples may still be queued.
     last_ids: Vec<(u64, u32)>,
     events: Arc<Events>,
+    copies: Vec<TraceCopy>,
     /// Dropped after the window, so that a borrower who still waits finds the PMU free.
     loans: Loans,
 }
@@ -53,6 +56,7 @@ impl Tracer {
             explained: Vec::new(),
             last_ids: Vec::new(),
             events: Arc::default(),
+            copies: Vec::new(),
             loans: Loans::new()?,
         };
         // Older cores cannot trace and record branches at once.
@@ -69,19 +73,18 @@ impl Tracer {
     /// Opens the first window.
     pub fn start(&mut self, program: &mut Program, rings: &Rings) -> Result<()> {
         self.events = Arc::new(rings.events.clone());
-        match self.pmu {
-            Some(pmu) if self.required => self
-                .open_window(pmu, program, rings)
-                .context("--trace on")?,
-            Some(_) => self.change(program, rings),
-            None => {}
+        if self.required {
+            self.open_window(program, rings).context("--trace on")?;
+        } else {
+            self.change(program, rings);
         }
         Ok(())
     }
 
-    /// The bytes of trace in a sample, if there can be any.
+    /// The bytes of trace in a sample, if there can be trace. CoreSight's is not in samples.
     pub fn snapshot_size(&self) -> Option<u32> {
-        self.pmu.map(|_| self.snapshot_size)
+        let pmu = self.pmu.as_ref()?;
+        Some(self.snapshot_size * u32::from(!pmu.is_coresight()))
     }
 
     pub fn is_tracing(&self) -> bool {
@@ -99,16 +102,19 @@ impl Tracer {
 
     /// The descriptors that become readable when [`Self::attend`] is due.
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        std::iter::once(self.loans.as_fd())
+        let buffers = self.copier().into_iter().flat_map(Copier::fds);
+        buffers.chain([self.loans.as_fd()])
     }
 
     /// When [`Self::attend`] is due at the latest.
     pub fn next_change(&self) -> Option<Instant> {
-        self.next_change
+        let copier = self.copier().and_then(Copier::next_change);
+        copier.into_iter().chain(self.next_change).min()
     }
 
     /// Does what is due. It is called whenever the thread wakes.
     pub fn attend(&mut self, program: &mut Program, rings: &Rings) {
+        self.copy(program, rings, Copier::attend);
         let was_lent = self.loans.is_lent();
         let borrowers = self.loans.receive();
         if self.loans.is_lent() {
@@ -120,19 +126,19 @@ impl Tracer {
         drop(borrowers);
     }
 
-    /// Closes the window that is open, or else tries to open one.
-    fn change(&mut self, program: &mut Program, rings: &Rings) {
-        let wait = if self.open.is_some() {
-            self.close_window(program, rings);
-            self.windows.map(|windows| windows.period - windows.length)
-        } else if let Some(Err(error)) = self.pmu.map(|pmu| self.open_window(pmu, program, rings)) {
-            self.close_window(program, rings);
-            self.explain(&error);
-            Some(self.windows.map_or(RETRY, |windows| windows.period))
-        } else {
-            self.windows.map(|windows| windows.length)
-        };
-        self.next_change = wait.and_then(|wait| Instant::now().checked_add(wait));
+    /// Copies all the CoreSight trace that `cpu` has. It comes before [`Self::attend`], whose
+    /// snapshot would leave it none.
+    #[expect(dead_code, reason = "triggers call it")]
+    pub fn snapshot_now(&mut self, cpu: u32, program: &mut Program, rings: &Rings) {
+        self.copy(program, rings, |copier, program, copies| {
+            copier.snapshot_now(cpu, program, copies)
+        });
+    }
+
+    /// The copies since the last call, or `None` if there can never be any.
+    pub fn take_copies(&mut self) -> Option<Vec<TraceCopy>> {
+        let may_copy = self.pmu.as_ref().is_some_and(TracePmu::is_coresight);
+        may_copy.then(|| std::mem::take(&mut self.copies))
     }
 
     /// Picks up a new conversion of the TSC, which the kernel makes after a suspend.
@@ -146,22 +152,74 @@ impl Tracer {
         }
     }
 
-    fn open_window(&mut self, pmu: TracePmu, program: &mut Program, rings: &Rings) -> Result<()> {
-        let format = rings.format.with_trace(self.snapshot_size);
-        let groups = rings
-            .cpus
-            .iter()
-            .map(|cpu| TraceGroup::open(pmu, cpu, &format));
-        let groups = groups.collect::<Result<Vec<_>>>()?;
-        let ids = rings
-            .cpus
-            .iter()
-            .zip(&groups)
-            .map(|(cpu, group)| Ok((group.member.id()?, cpu.number)));
-        let ids = ids.collect::<Result<Vec<_>>>()?;
+    fn copier(&self) -> Option<&Copier> {
+        self.open.as_ref()?.copier.as_ref()
+    }
 
+    fn copy(
+        &mut self,
+        program: &mut Program,
+        rings: &Rings,
+        copy: impl FnOnce(&mut Copier, &Program, &mut Vec<TraceCopy>) -> Result<()>,
+    ) {
+        if let Some(copier) = self.open.as_mut().and_then(|window| window.copier.as_mut())
+            && let Err(error) = copy(copier, program, &mut self.copies)
+        {
+            self.fail(&error, program, rings);
+        }
+    }
+
+    /// Closes the window that is open, or else tries to open one.
+    fn change(&mut self, program: &mut Program, rings: &Rings) {
+        if self.open.is_some() {
+            self.close_window(program, rings);
+            self.change_after(self.windows.map(|it| it.period - it.length));
+        } else if let Err(error) = self.open_window(program, rings) {
+            self.fail(&error, program, rings);
+        } else if self.open.is_some() {
+            self.change_after(self.windows.map(|windows| windows.length));
+        }
+    }
+
+    fn fail(&mut self, error: &anyhow::Error, program: &mut Program, rings: &Rings) {
+        self.close_window(program, rings);
+        self.explain(error);
+        self.change_after(Some(self.windows.map_or(RETRY, |windows| windows.period)));
+    }
+
+    fn change_after(&mut self, wait: Option<Duration>) {
+        self.next_change = wait.and_then(|wait| Instant::now().checked_add(wait));
+    }
+
+    /// Does nothing without a PMU.
+    fn open_window(&mut self, program: &mut Program, rings: &Rings) -> Result<()> {
+        let Some((pmu, size)) = self.pmu.as_ref().zip(self.snapshot_size()) else {
+            return Ok(());
+        };
+        let format = rings.format.with_trace(size);
+        let copier = (pmu.is_coresight())
+            .then(|| Copier::open(pmu, rings, self.snapshot_size as usize))
+            .transpose()?;
+        let groups = rings.cpus.iter().filter(|_| copier.is_none());
+        let groups = groups.map(|cpu| TraceGroup::open(pmu, cpu, &format));
+        let window = self.open.insert(Window {
+            groups: groups.collect::<Result<_>>()?,
+            copier,
+            // Switches are watched before any trace exists, so none within it is missed.
+            _switches: program.watch_switches()?,
+        });
+        window.groups.iter().try_for_each(TraceGroup::enable)?;
+        window.copier.iter_mut().try_for_each(Copier::start)?;
+
+        let members = rings.cpus.iter().zip(&window.groups);
+        let outputs: Vec<_> = members
+            .map(|(cpu, group)| (cpu.number, &group.member))
+            .chain(window.copier.iter().flat_map(Copier::outputs))
+            .collect();
+        let ids = outputs.iter().map(|&(cpu, event)| Ok((event.id()?, cpu)));
+        let ids = ids.collect::<Result<Vec<_>>>()?;
         let mut events = rings.events.clone();
-        events.clock = groups.first().map(TraceGroup::clock).transpose()?;
+        events.clock = window.groups.first().map(TraceGroup::clock).transpose()?;
         let traced = events.add(format.event());
         for &(id, cpu) in self.last_ids.iter().chain(&ids) {
             events.bind(id, traced);
@@ -175,17 +233,8 @@ impl Tracer {
             );
         }
         (self.events, self.last_ids) = (Arc::new(events), ids);
-
-        // Switches are watched before any trace exists, so none within it is missed.
-        let window = self.open.insert(Window {
-            groups,
-            _switches: program.watch_switches()?,
-        });
-        for (cpu, group) in rings.cpus.iter().zip(&window.groups) {
-            group.enable()?;
-            program.trace_outputs.insert(cpu.number, &group.member)?;
-        }
-        Ok(())
+        let mut outputs = outputs.into_iter();
+        outputs.try_for_each(|(cpu, event)| program.trace_outputs.insert(cpu, event))
     }
 
     fn close_window(&mut self, program: &mut Program, rings: &Rings) {

@@ -78,6 +78,10 @@ impl<'a> Builder<'a> {
             Record::Lost(count) => totals.lost = totals.lost.saturating_add(count),
             Record::TraceInfo { .. } => self.processes.expect_trace(),
             Record::SpeLosses(losses) => *totals.spe_losses.get_or_insert_default() += losses,
+            Record::TraceCopy(copy) => {
+                let listener = self.samples.as_deref_mut();
+                (self.tracing).copy(copy, listener, &self.processes, &mut self.namer);
+            }
             Record::SidebandLost => self.processes.distrust(),
             _ => {}
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::BranchListener;
+use super::{BranchListener, ThreadTrace};
 use crate::image::{Images, Kernel};
 use crate::process::Process;
 use crate::record::Sample;
@@ -25,6 +25,9 @@ pub struct Sampled<'a> {
 pub trait SampleListener {
     /// Takes one.
     fn sample(&mut self, sampled: &Sampled<'_>, images: &mut Images, kernel: &Kernel);
+
+    /// Takes live CoreSight trace, which is not in samples.
+    fn trace(&mut self, _: &ThreadTrace<'_>, _: &mut Images) {}
 }
 
 /// By default, nothing.

@@ -21,4 +21,4 @@ pub use model::{
 pub use operations::Operations;
 pub use refine::refine;
 pub use timeline::{SlowCall, Span, Timeline, TracedCall};
-pub use tracing::BranchListener;
+pub use tracing::{BranchListener, ThreadTrace};

@@ -3,6 +3,7 @@
 
 mod byte_order;
 mod clock;
+mod copy;
 mod cursor;
 mod event;
 mod fields;
@@ -16,6 +17,7 @@ mod stack;
 
 pub use byte_order::ByteOrder;
 pub use clock::TscClock;
+pub use copy::{TraceCopy, TraceUnit};
 pub use cursor::{Cursor, Malformed};
 pub use event::{AuxQueue, Event, Events, Layout};
 use fields::Fields;
@@ -124,6 +126,10 @@ pub enum Record<'a> {
     },
     /// SPE records were left out. There is one of these in any stream with SPE.
     SpeLosses(spe::Losses),
+    /// The live capture traces with CoreSight. This comes before the samples that cause copies.
+    TraceCopiesFollow,
+    /// Live CoreSight trace. It comes after the records of its time.
+    TraceCopy(&'a TraceCopy),
     /// The recorder has emptied each of its buffers once more.
     Round,
 }
@@ -180,6 +186,16 @@ pub struct AuxFragment {
 }
 
 impl AuxFragment {
+    /// The format of CoreSight frames.
+    pub const FRAMES: u8 = 0;
+    /// The format of one CoreSight source's own stream.
+    pub const RAW: u8 = 1;
+
+    /// The field `PERF_AUX_FLAG_PMU_FORMAT_TYPE_MASK`.
+    pub fn format(&self) -> u8 {
+        (self.flags >> 8) as u8
+    }
+
     /// Whether a full buffer stopped the trace at its end.
     pub fn is_truncated(&self) -> bool {
         self.flags & u64::from(perf_event_open_sys::bindings::PERF_AUX_FLAG_TRUNCATED) != 0

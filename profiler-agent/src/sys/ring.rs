@@ -2,6 +2,7 @@
 
 use std::io;
 use std::mem::offset_of;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -52,33 +53,53 @@ impl Ring {
     /// Adds an AUX area of at least `size` bytes. It is read-only, which makes the PMU overwrite
     /// old trace, as AUX sampling requires.
     pub fn map_aux(&mut self, size: usize) -> io::Result<()> {
+        self.map_aux_with(size, ProtFlags::READ)
+    }
+
+    /// The same for [`Self::drain_aux`]. It is writable, which makes the PMU stop when it is full.
+    #[allow(dead_code, reason = "for SPE")]
+    pub fn map_aux_stream(&mut self, size: usize) -> io::Result<()> {
+        self.map_aux_with(size, ProtFlags::READ | ProtFlags::WRITE)
+    }
+
+    fn map_aux_with(&mut self, size: usize, access: ProtFlags) -> io::Result<()> {
         let (offset, size) = ((page_size() + self.data_size) as u64, whole_pages(size));
         self.field(offset_of!(Page, aux_offset))
             .store(offset, Ordering::Relaxed);
         self.field(offset_of!(Page, aux_size))
             .store(size as u64, Ordering::Relaxed);
-        self.aux = Some(SharedMemory::map_at(
-            0,
-            &self.event,
-            offset,
-            size,
-            ProtFlags::READ,
-        )?);
+        self.aux = Some(SharedMemory::map_at(0, &self.event, offset, size, access)?);
         Ok(())
     }
 
-    /// The AUX area, oldest byte first. Its head is current only once the event is disabled.
+    /// Where the AUX area's endless stream ends. It is current only once the event is disabled.
+    pub fn aux_head(&self) -> u64 {
+        self.field(offset_of!(Page, aux_head))
+            .load(Ordering::Acquire)
+    }
+
+    /// The AUX area, oldest byte first.
     pub fn copy_aux(&self) -> Vec<u8> {
-        let head = self
-            .field(offset_of!(Page, aux_head))
-            .load(Ordering::Acquire);
-        let words = self.aux.iter().flat_map(SharedMemory::words);
-        let mut bytes: Vec<_> = words
-            .flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes())
-            .collect();
-        let oldest = (head as usize).checked_rem(bytes.len());
-        bytes.rotate_left(oldest.unwrap_or(0));
+        let (head, size) = (self.aux_head(), size_of_val(self.aux_words()));
+        self.copy_aux_range(head..head + size as u64)
+    }
+
+    /// What the AUX area holds at these positions of its stream.
+    pub fn copy_aux_range(&self, range: Range<u64>) -> Vec<u8> {
+        let (words, len) = (self.aux_words(), range.end.saturating_sub(range.start));
+        let (first, skipped) = (range.start / 8, range.start % 8);
+        let mut bytes = Vec::with_capacity(len as usize + 16);
+        for index in first..first + (skipped + len).div_ceil(8) {
+            let word = &words[index as usize & (words.len() - 1)];
+            bytes.extend(word.load(Ordering::Relaxed).to_ne_bytes());
+        }
+        bytes.drain(..skipped as usize);
+        bytes.truncate(len as usize);
         bytes
+    }
+
+    fn aux_words(&self) -> &[AtomicU64] {
+        self.aux.as_ref().map_or(&[], SharedMemory::words)
     }
 
     /// The event that owns the ring.
@@ -88,20 +109,38 @@ impl Ring {
 
     /// Appends the unread records to `into`, and gives their room back to the kernel.
     pub fn drain(&mut self, into: &mut Vec<u8>) {
+        let ends = [offset_of!(Page, data_head), offset_of!(Page, data_tail)];
+        self.take(&self.memory, page_size(), ends, into);
+    }
+
+    /// The same for the area of [`Self::map_aux_stream`].
+    #[allow(dead_code, reason = "for SPE")]
+    pub fn drain_aux(&mut self, into: &mut Vec<u8>) {
+        if let Some(aux) = &self.aux {
+            let ends = [offset_of!(Page, aux_head), offset_of!(Page, aux_tail)];
+            self.take(aux, 0, ends, into);
+        }
+    }
+
+    /// Drains the ring that fills `memory` from `base` on, given the fields of its head and tail.
+    fn take(&self, memory: &SharedMemory, base: usize, ends: [usize; 2], into: &mut Vec<u8>) {
         // Acquire pairs with the kernel's barrier before it publishes the head, and Release with its
         // check of the tail (`perf_output_put_handle` in kernel/events/ring_buffer.c).
-        let head = self
-            .field(offset_of!(Page, data_head))
-            .load(Ordering::Acquire);
-        let tail = self.field(offset_of!(Page, data_tail));
-        let start = tail.load(Ordering::Relaxed);
+        let (head, tail) = (
+            self.field(ends[0]).load(Ordering::Acquire),
+            self.field(ends[1]),
+        );
+        let (start, size) = (
+            tail.load(Ordering::Relaxed),
+            size_of_val(memory.words()) - base,
+        );
         let len = head.wrapping_sub(start) as usize;
-        let start = start as usize & (self.data_size - 1);
-        let before_wrap = len.min(self.data_size - start);
+        let start = start as usize & (size - 1);
+        let before_wrap = len.min(size - start);
         // SAFETY: the kernel does not write between the tail and the head of a writable ring.
         unsafe {
-            into.extend_from_slice(self.memory.bytes(page_size() + start, before_wrap));
-            into.extend_from_slice(self.memory.bytes(page_size(), len - before_wrap));
+            into.extend_from_slice(memory.bytes(base + start, before_wrap));
+            into.extend_from_slice(memory.bytes(base, len - before_wrap));
         }
         tail.store(head, Ordering::Release);
     }

@@ -39,6 +39,10 @@ causes! {
         AfterError = "after_error",
         /// They are in CoreSight frames, from a source whose settings are unknown or unsupported.
         UnknownSource = "unknown_source",
+        /// They are live CoreSight trace of a thread that had no sample kept in their time.
+        NotSampled = "not_sampled",
+        /// They are live CoreSight trace that does not say which thread ran.
+        NoContext = "no_context",
     }
 }
 

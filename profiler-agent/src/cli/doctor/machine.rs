@@ -139,19 +139,24 @@ fn cgroups() -> Check {
 }
 
 fn hardware_trace() -> Check {
+    let opens = |text: &str| try_capture(TraceMode::On, Unwinding::Auto).map(|()| text.into());
     let (finding, remedy) = match TracePmu::find() {
         Err(error) => (
             Err(error),
-            "It takes an Intel CPU from Broadwell on, and in a VM a host that passes PT through. Sampling works without it.",
+            "It takes an Intel CPU from Broadwell on or an Arm one with CoreSight, and in a VM a host that passes it through. Sampling works without it.",
+        ),
+        Ok(pmu) if pmu.is_coresight() => (
+            opens("CoreSight is free, and a buffer opens on every CPU that has a trace unit"),
+            "It needs sampling to work, a sink (coresight_trbe or coresight_tmc), and no other user of CoreSight, such as perf.",
         ),
         Ok(_) => (
-            try_capture(TraceMode::On, Unwinding::Auto),
+            opens("Intel PT is free, and AUX sampling opens on every CPU"),
             "It needs sampling to work, a stable TSC, and no other user of Intel PT, such as perf or another agent.",
         ),
     };
     Check {
         name: "hardware trace",
-        finding: finding.map(|()| "Intel PT is free, and AUX sampling opens on every CPU".into()),
+        finding,
         remedy,
     }
 }

@@ -6,12 +6,14 @@ use std::io::{self, Read, Write};
 use perf_event_open_sys::bindings as abi;
 
 use super::KERNEL_NAME;
+use super::coresight::{self, CoreSight};
 use super::records::{Fields, SAMPLE_FIELDS, TRAILER_FIELDS, text_size};
 use crate::record::{Event, TscClock};
 
 /// The ID of samples without trace, and of all other records.
 pub const SAMPLE_ID: u64 = 1;
-const TRACE_EVENT_ID: u64 = 2;
+/// A file has one kind of trace.
+const TRACE_EVENT_ID: u64 = coresight::EVENT_ID;
 
 const HEADER_BYTES: u64 = 104;
 /// `PERF_ATTR_SIZE_VER6`, the first with `aux_sample_size`. perf refuses a larger one than it knows.
@@ -35,8 +37,9 @@ pub struct Contents {
     pub event: Option<Event>,
     /// The thread of each queue.
     pub traced_threads: Vec<u32>,
-    /// Set if there is trace.
+    /// Set if there is Intel PT.
     pub clock: Option<TscClock>,
+    pub coresight: Option<CoreSight>,
     pub build_ids: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 
@@ -67,12 +70,13 @@ pub fn write(
         ]);
         ids = ids.words(&event.ids);
     }
-    let (preamble, features) = (preamble(contents), features(contents, &events));
+    let preamble = preamble(contents);
     let attrs_at = HEADER_BYTES + ids.0.len() as u64;
     let (data_at, data_size) = (
         attrs_at + attrs.0.len() as u64,
         preamble.len() as u64 + records_size,
     );
+    let features = features(contents, &events, data_at + preamble.len() as u64);
     let header = Fields(b"PERFILE2".to_vec())
         .words(&[
             HEADER_BYTES,
@@ -151,6 +155,12 @@ fn events(contents: &Contents) -> Vec<Described> {
         attr: attr((PT_PMU, PT_ON | PT_TSC), TRAILER_FIELDS, USER_ONLY, 0, 0),
         ids: vec![TRACE_EVENT_ID],
     }));
+    let fields = TRAILER_FIELDS | abi::PERF_SAMPLE_CPU;
+    events.extend(contents.coresight.iter().map(|_| Described {
+        name: "cs_etm//u".to_owned(),
+        attr: attr((coresight::PMU, coresight::CONFIG), fields, USER_ONLY, 0, 0),
+        ids: vec![TRACE_EVENT_ID],
+    }));
     events
 }
 
@@ -159,6 +169,11 @@ fn preamble(contents: &Contents) -> Vec<u8> {
     const ID_INDEX: u32 = 69;
     const AUXTRACE_INFO: u32 = 70;
     const TIME_CONV: u32 = 79;
+    let time = |clock: TscClock| Fields::default().words(&clock.parts()).record(TIME_CONV, 0);
+    if let Some(coresight) = &contents.coresight {
+        let time = coresight.clock.map(time).unwrap_or_default();
+        return [time.0, coresight.info().record(AUXTRACE_INFO, 0).0].concat();
+    }
     let Some(clock) = contents.clock else {
         return Vec::new();
     };
@@ -183,15 +198,14 @@ fn preamble(contents: &Contents) -> Vec<u8> {
         .words(&[1, PT_PMU.into()])
         .words(&clock.parts())
         .words(&[1, PT_TSC, PT_NO_RETURN_COMPRESSION, 0, 0, 0]);
-    let time = Fields::default().words(&clock.parts()).record(TIME_CONV, 0);
     index
-        .chain([time, info.record(AUXTRACE_INFO, 0)])
+        .chain([time(clock), info.record(AUXTRACE_INFO, 0)])
         .flat_map(|record| record.0)
         .collect()
 }
 
 /// Each with its number (`HEADER_*` in tools/perf/util/header.h), in ascending order.
-fn features(contents: &Contents, events: &[Described]) -> Vec<(u32, Fields)> {
+fn features(contents: &Contents, events: &[Described], records_at: u64) -> Vec<(u32, Fields)> {
     const HAS_SIZE: u32 = 1 << 15;
     let string = |fields: Fields, text: &str| fields.halves(&[text_size(text) as u32]).text(text);
     let build_ids = contents
@@ -239,5 +253,11 @@ fn features(contents: &Contents, events: &[Described]) -> Vec<(u32, Fields)> {
     ];
     // An empty index of AUXTRACE records, by which perf knows that there is trace.
     features.extend(contents.clock.map(|_| (18, Fields::default().words(&[0]))));
+    features.extend(
+        contents
+            .coresight
+            .iter()
+            .map(|it| (18, it.index(records_at))),
+    );
     features
 }

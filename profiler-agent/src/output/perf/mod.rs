@@ -3,6 +3,7 @@
 //! It is made from the samples that were kept, so it has nothing of any other task. Stacks go in as
 //! callchains, and each thread's trace gets a queue of its own, which needs no switch records.
 
+mod coresight;
 mod file;
 mod records;
 
@@ -14,8 +15,8 @@ use foldhash::HashMap;
 use perf_event_open_sys::bindings as abi;
 
 use crate::image::{Images, Kernel, Module};
-use crate::process::Mapping;
-use crate::profile::{SampleListener, Sampled};
+use crate::process::{Mapping, Process};
+use crate::profile::{SampleListener, Sampled, ThreadTrace};
 use crate::record::{Sample, Snapshot, TaskId};
 use crate::trace::pt;
 use crate::unwind::End;
@@ -28,6 +29,8 @@ const KERNEL_NAME: &str = "[kernel.kallsyms]";
 #[derive(Default)]
 struct Announced {
     known_since: u64,
+    /// The time of its exec record, which wipes any mapping that is dated earlier.
+    began: u64,
     names: HashMap<u32, Arc<str>>,
     /// The end, offset and age of each mapping, by its start.
     mappings: HashMap<u64, (u64, u64, u64)>,
@@ -66,30 +69,28 @@ impl PerfWriter {
     }
 
     /// Says what perf must know of a thread before `time`, unless that has been said.
+    /// Returns the time that it gave, which is later if the process was first announced later.
     fn announce<'a>(
         &mut self,
-        sampled: &Sampled<'a>,
+        (task, comm, process): (TaskId, &Option<Arc<str>>, &Process),
         time: u64,
         mappings: impl Iterator<Item = &'a Mapping>,
         images: &mut Images,
-    ) {
-        let (task, process) = (sampled.sample.task, sampled.process);
+    ) -> u64 {
         let announced = self.processes.entry(task.pid).or_default();
         let is_new = announced.known_since != process.known_since || announced.names.is_empty();
         if is_new {
             *announced = Announced {
                 known_since: process.known_since,
+                began: time,
                 ..Announced::default()
             };
         }
-        let main_name = process
-            .name
-            .as_ref()
-            .or(sampled.comm.as_ref())
-            .filter(|_| is_new);
+        let time = time.max(announced.began);
+        let main_name = process.name.as_ref().or(comm.as_ref()).filter(|_| is_new);
         for (tid, name, exec) in [
             (task.pid, main_name, true),
-            (task.tid, sampled.comm.as_ref(), false),
+            (task.tid, comm.as_ref(), false),
         ] {
             if let Some(name) = name
                 && announced.names.insert(tid, name.clone()).as_ref() != Some(name)
@@ -109,6 +110,7 @@ impl PerfWriter {
                     .or_insert(build_id);
             }
         }
+        time
     }
 
     fn announce_kernel(&mut self, kernel: &Kernel) {
@@ -156,25 +158,21 @@ impl SampleListener for PerfWriter {
         let trace = sample
             .snapshot
             .and_then(|snapshot| own_trace(&snapshot, process.code_changed));
+        let thread = (sample.task, sampled.comm, process);
         let id = match trace {
             Some((began, _)) => {
                 // Trace and branches can lead anywhere in the process.
-                self.announce(
-                    sampled,
-                    began.min(sample.time),
-                    process.space.iter(),
-                    images,
-                );
+                self.announce(thread, began.min(sample.time), process.space.iter(), images);
                 self.contents.clock = sample.snapshot.and_then(|snapshot| snapshot.clock);
                 self.queue_id(sample.task.tid)
             }
             None if branch_sample_type != 0 => {
-                self.announce(sampled, sample.time, process.space.iter(), images);
+                self.announce(thread, sample.time, process.space.iter(), images);
                 file::SAMPLE_ID
             }
             None => {
                 self.announce(
-                    sampled,
+                    thread,
                     sample.time,
                     user.frames.iter().filter_map(|(_, mapping)| *mapping),
                     images,
@@ -189,6 +187,13 @@ impl SampleListener for PerfWriter {
             branch_sample_type,
             trace.map_or(&[], |(_, bytes)| bytes),
         );
+    }
+
+    fn trace(&mut self, trace: &ThreadTrace<'_>, images: &mut Images) {
+        let thread = (trace.task, trace.comm, trace.process);
+        let announced = self.announce(thread, trace.since, trace.process.space.iter(), images);
+        let coresight = self.contents.coresight.get_or_insert_default();
+        coresight.write(trace, trace.until.max(announced), &mut self.records);
     }
 }
 

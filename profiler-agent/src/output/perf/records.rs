@@ -65,6 +65,7 @@ pub fn text_size(text: impl AsRef<[u8]>) -> usize {
 /// After an error it writes no more.
 pub struct Records {
     out: BufWriter<File>,
+    size: u64,
     result: io::Result<()>,
 }
 
@@ -72,6 +73,7 @@ impl Records {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             out: BufWriter::with_capacity(128 << 10, tempfile::tempfile()?),
+            size: 0,
             result: Ok(()),
         })
     }
@@ -80,8 +82,12 @@ impl Records {
     pub fn finish(self) -> io::Result<(File, u64)> {
         self.result?;
         let mut file = self.out.into_inner()?;
-        let size = file.stream_position()?;
-        file.rewind().map(|()| (file, size))
+        file.rewind().map(|()| (file, self.size))
+    }
+
+    /// The size of the records so far.
+    pub fn size(&self) -> u64 {
+        self.size
     }
 
     pub fn comm(&mut self, task: TaskId, time: u64, name: &str, exec: bool) {
@@ -211,7 +217,8 @@ impl Records {
         );
     }
 
-    fn write(&mut self, record: Fields) {
+    pub fn write(&mut self, record: Fields) {
+        self.size += record.0.len() as u64;
         if self.result.is_ok() {
             self.result = self.out.write_all(&record.0);
         }

@@ -9,7 +9,7 @@ use super::code::{self, KERNEL};
 use super::owners::Thread;
 use super::parallel;
 use super::places::kernel_function;
-use super::worker::{Done, Job, Shared, Worker};
+use super::worker::{Conversion, Done, Job, Shared, Worker};
 use crate::image::Images;
 use crate::profile::Traced;
 use crate::profile::namer::Namer;
@@ -39,6 +39,7 @@ impl Decoder {
         &mut self,
         turn: Turn<'_>,
         time: u64,
+        conversion: Option<Conversion>,
         thread: &Thread,
         images: &mut Images,
     ) -> Vec<(u64, Step)> {
@@ -46,9 +47,10 @@ impl Decoder {
         let mut ask = |_, question| code::answer(question, thread, images, &shared.setup);
         let version = shared.kcore.as_ref().map_or(0, |kcore| kcore.version(time));
         let (thread, worker) = ((thread.serial, thread.owner), self.workers.entry(WORKERS));
-        let done = worker
-            .or_default()
-            .follow(turn, Some(thread), version, None, shared, &mut ask);
+        let done =
+            worker
+                .or_default()
+                .follow(turn, Some(thread), version, conversion, shared, &mut ask);
         done.steps
     }
 

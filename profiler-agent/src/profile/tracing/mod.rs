@@ -29,15 +29,16 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-use super::Sampled;
 use super::namer::Namer;
+use super::{SampleListener, Sampled};
 use crate::image::Source;
 use crate::process::Processes;
-use crate::record::Record;
+use crate::record::{Record, TraceCopy};
 use crate::trace::Began;
 use backlog::Backlog;
 use consumers::Consumers;
-use coresight::{CoreSight, Stages};
+pub use coresight::ThreadTrace;
+use coresight::{Admission, Admissions, CoreSight, Snapshot, Stages};
 use decoder::Decoder;
 use kcore::Kcore;
 use lanes::Lanes;
@@ -59,6 +60,8 @@ pub struct Tracing<'a> {
     lanes: Lanes,
     /// Takes the place of `backlog` and `lanes` in a recording of Arm's trace.
     coresight: Option<CoreSight>,
+    /// Set in a live capture of Arm's trace.
+    admissions: Option<Admissions>,
     decoder: Decoder,
     consumers: Consumers<'a>,
     /// The time of each queue's last sample.
@@ -84,6 +87,7 @@ impl<'a> Tracing<'a> {
             backlog: Backlog::default(),
             lanes: Lanes::default(),
             coresight: None,
+            admissions: None,
             decoder,
             consumers,
             sample_times: HashMap::default(),
@@ -100,6 +104,9 @@ impl<'a> Tracing<'a> {
     pub fn add(&mut self, record: &Record<'_>, processes: &Processes, namer: &mut Namer) {
         if self.is_recorded {
             self.owners.past.add(record, processes);
+        }
+        if let Some(admissions) = &mut self.admissions {
+            admissions.observe(record);
         }
         if let Some((coresight, mut stages)) = self.coresight(processes, namer)
             && coresight.add(record, &mut stages)
@@ -147,6 +154,7 @@ impl<'a> Tracing<'a> {
                 }
             }
             Record::Aux(fragment) if fragment.is_truncated() => self.backlog.lost_at(fragment.end),
+            Record::TraceCopiesFollow => _ = self.admissions.get_or_insert_default(),
             Record::Round => self.end_round(false, processes, namer),
             _ => {}
         }
@@ -162,6 +170,14 @@ impl<'a> Tracing<'a> {
         let Sampled {
             sample, process, ..
         } = *sampled;
+        if let Some(admissions) = &mut self.admissions {
+            admissions.admit(Admission {
+                task: sample.task,
+                time: sample.time,
+                comm: sampled.comm.clone(),
+                owner: namer.profile.owners[owner as usize].clone(),
+            });
+        }
         let snapshot = sample.snapshot.as_ref()?;
         let totals = &mut namer.profile.totals;
         totals.aux_samples += 1;
@@ -214,6 +230,27 @@ impl<'a> Tracing<'a> {
         };
         *namer.profile.traced_ns.entry(owner).or_default() += sample.time.saturating_sub(began);
         Some(began.min(sample.time)..sample.time)
+    }
+
+    /// Decodes a copy of live CoreSight trace.
+    pub fn copy(
+        &mut self,
+        copy: &TraceCopy,
+        listener: Option<&mut (dyn SampleListener + 'a)>,
+        processes: &Processes,
+        namer: &mut Namer,
+    ) {
+        let snapshot = Snapshot::new(copy, self.admissions.get_or_insert_default(), processes);
+        if let Some(listener) = listener {
+            snapshot.transcribe(listener, &mut namer.images);
+        }
+        snapshot.decode(&mut Stages {
+            owners: &mut self.owners,
+            decoder: &mut self.decoder,
+            consumers: &mut self.consumers,
+            processes,
+            namer,
+        });
     }
 
     /// Puts all that has been taken into the profile.

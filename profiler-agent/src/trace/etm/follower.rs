@@ -52,6 +52,14 @@ impl Status {
         self.returns.clear();
     }
 
+    /// The address that the last turn announced for the next.
+    pub fn announced(&self) -> Option<u64> {
+        match self.place {
+            Place::Announced { address, .. } => Some(address),
+            _ => None,
+        }
+    }
+
     fn note(&mut self, passed: Passed) {
         let links = matches!(
             passed.exit,
@@ -140,8 +148,9 @@ impl<M: CodeMemory, S: Sink, E: FnMut(Event), const EVENTS: bool> Follower<'_, M
             Place::Branched(_) | Place::Counted(_) => self.fail(TraceError::Mismatch),
             // The handler was not traced.
             Place::Interrupted { return_address, .. } => {
-                self.leave(Place::Starting);
-                self.address(return_address);
+                let (address, starts) = (return_address, true);
+                self.leave(Place::Announced { address, starts });
+                self.address(address);
                 return true;
             }
             Place::Announced { address, .. } => {
@@ -314,16 +323,20 @@ impl<M: CodeMemory, S: Sink, E: FnMut(Event), const EVENTS: bool> Follower<'_, M
 
     #[inline(never)]
     fn rare_address(&mut self, place: Place, address: u64) {
+        self.status.place = Place::Known;
         match place {
-            Place::Starting | Place::Announced { starts: true, .. } => {
-                self.walk.report(Transfer::Resume, 0, address)
+            // A context may still follow, and then the address is another thread's.
+            Place::Starting => {
+                let starts = true;
+                self.status.place = Place::Announced { address, starts };
+                return;
             }
+            Place::Announced { starts: true, .. } => self.walk.report(Transfer::Resume, 0, address),
             Place::Interrupted {
                 is_call,
                 return_address,
             } => self.trap(is_call, return_address, address),
             Place::Counted(instructions) => {
-                self.status.place = Place::Known;
                 if let Err(error) = self.q(instructions, address) {
                     self.fail(error);
                 }
@@ -352,7 +365,7 @@ impl<M: CodeMemory, S: Sink, E: FnMut(Event), const EVENTS: bool> Consumer
     fn address(&mut self, address: u64) {
         match self.status.place {
             Place::Branched(departure) => self.walk.land(departure, address),
-            place => self.rare_address(place, address),
+            place => return self.rare_address(place, address),
         }
         self.status.place = Place::Known;
     }

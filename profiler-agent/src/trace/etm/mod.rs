@@ -14,8 +14,11 @@ mod protocol;
 mod queue;
 mod source;
 mod speculation;
+mod transcript;
+mod turn;
 
 pub use config::{Config, Registers, Unsupported};
 pub use event::{Context, Event, Transaction};
 pub use queue::Queue;
-pub use source::Turn;
+pub use transcript::Transcript;
+pub use turn::Turn;

@@ -31,6 +31,9 @@ pub(super) struct Protocol {
     /// Most packets mean nothing before the first Trace Info.
     has_info: bool,
     context: Context,
+    /// Whether a context that leaves an ID out keeps the last. Not so after a Trace Info: the unit
+    /// may have been restarted without IDs.
+    keeps_ids: bool,
     timestamp: u64,
     cycle_threshold: u32,
     /// An exception packet that awaits its address: its `kind` and `is_at_target`.
@@ -46,6 +49,7 @@ impl Protocol {
             elements: Speculation::new(config),
             has_info: false,
             context: Context::default(),
+            keeps_ids: false,
             timestamp: 0,
             cycle_threshold: 0,
             exception: None,
@@ -69,7 +73,7 @@ impl Protocol {
                 if !std::mem::replace(&mut self.has_info, true) {
                     self.elements.push_unseen(uncommitted)?;
                 }
-                (self.history, self.timestamp) = Default::default();
+                (self.history, self.timestamp, self.keeps_ids) = Default::default();
                 self.cycle_threshold = cycle_threshold;
                 Element::TraceInfo
             }
@@ -174,6 +178,9 @@ impl Protocol {
     }
 
     fn context(&mut self, change: Option<ContextChange>) -> Element {
+        if !std::mem::replace(&mut self.keeps_ids, true) && change.is_some() {
+            self.context = Context::default();
+        }
         if let Some(change) = change {
             self.context = Context {
                 exception_level: change.info & 3,

@@ -1,12 +1,13 @@
 //! The byte stream of one trace unit, decoded in turns of one context each.
 
 use super::element::{AtomRun, Element};
-use super::follower::{Bystander, Consumer, Follower, Status};
+use super::follower::{Bystander, Consumer, Status};
 use super::packet::{self, FIRST_ATOM_HEADER, Fault, Fields, MAX_ATOMS, Packet};
 use super::protocol::Protocol;
-use super::{Config, Context, Event};
-use crate::trace::flow::{Flow, Walk};
-use crate::trace::{BlockGraph, CodeMemory, Outcome, Sink, Skip, TraceError};
+use super::transcript::Scribe;
+use super::{Config, Context, Event, Transcript, Turn};
+use crate::trace::flow::Flow;
+use crate::trace::{Outcome, Skip, TraceError};
 
 /// An alignment synchronization packet is so many zeros, and then `SYNC_END`.
 const SYNC_ZEROS: usize = 11;
@@ -22,8 +23,8 @@ enum Alignment {
 }
 
 /// The packet layers of a source.
-struct Reader {
-    config: Config,
+pub(super) struct Reader {
+    pub config: Config,
     /// The bytes from `at` are still to be decoded.
     bytes: Vec<u8>,
     at: usize,
@@ -32,22 +33,35 @@ struct Reader {
     alignment: Alignment,
     protocol: Protocol,
     /// The context of the committed elements.
-    context: Option<Context>,
-    timestamp: Option<u64>,
+    pub context: Option<Context>,
+    pub timestamp: Option<u64>,
+    /// Whether tracing has been on, in one context, since that timestamp.
+    is_ticking: bool,
+    /// For how long that was so in the last turn.
+    pub ticks: u64,
 }
 
 impl Reader {
     /// Gives `consumer` elements until the context changes or the bytes run out.
     ///
     /// The outcome counts only bytes.
-    fn read(&mut self, consumer: &mut impl Consumer) -> Outcome {
+    pub fn read(&mut self, consumer: &mut impl Consumer) -> Outcome {
         let (start, mut outcome) = (self.at, Outcome::default());
         let mut skipped = 0;
+        self.ticks = 0;
         while !self.is_starved {
             if let Some(element) = self.protocol.elements.pop() {
                 match element {
-                    Element::Context(new) if self.context.replace(new) != Some(new) => break,
-                    Element::Note(Event::Timestamp(time)) => self.timestamp = Some(time),
+                    Element::Context(new) if self.context.replace(new) != Some(new) => {
+                        self.is_ticking = false;
+                        break;
+                    }
+                    Element::TraceOn => self.is_ticking = false,
+                    Element::Note(Event::Timestamp(time)) => {
+                        let last = self.timestamp.replace(time).filter(|_| self.is_ticking);
+                        let passed = time.saturating_sub(last.unwrap_or(time));
+                        (self.ticks, self.is_ticking) = (self.ticks.saturating_add(passed), true);
+                    }
                     _ => {}
                 }
                 consumer.element(element);
@@ -171,10 +185,10 @@ impl Reader {
 
 /// The state of decoding one trace unit.
 pub(super) struct Source {
-    trace_id: u8,
-    reader: Reader,
-    status: Status,
-    flow: Flow,
+    pub trace_id: u8,
+    pub reader: Reader,
+    pub status: Status,
+    pub flow: Flow,
 }
 
 impl Source {
@@ -190,6 +204,8 @@ impl Source {
                 protocol: Protocol::new(&config),
                 context: None,
                 timestamp: None,
+                is_ticking: false,
+                ticks: 0,
             },
             status: Status::default(),
             flow: Flow::default(),
@@ -212,15 +228,16 @@ impl Source {
         while !self.reader.is_starved {
             let is_aarch32 = |reader: &Reader| reader.context.is_some_and(|it| !it.is_aarch64);
             if is_aarch32(&self.reader) {
-                outcome += self.pass_over(|_| {});
+                outcome += self.pass_over(Skip::AfterError, None, |_| {});
                 continue;
             }
             let mut served = None;
             serve(Turn {
                 source: self,
                 outcome: &mut served,
+                ticks: None,
             });
-            outcome += served.unwrap_or_else(|| self.pass_over(|_| {}));
+            outcome += served.unwrap_or_else(|| self.pass_over(Skip::BeforeSwitchIn, None, |_| {}));
             if is_aarch32(&self.reader) {
                 outcome.fail(TraceError::AArch32);
             }
@@ -238,23 +255,28 @@ impl Source {
         self.drain(serve)
     }
 
-    /// Reads a turn without following the program.
-    fn pass_over(&mut self, events: impl FnMut(Event)) -> Outcome {
+    /// Reads a turn without following the program. If it has a context, its bytes count as `cause`.
+    pub fn pass_over(
+        &mut self,
+        cause: Skip,
+        transcript: Option<&mut Transcript>,
+        events: impl FnMut(Event),
+    ) -> Outcome {
         let context = self.reader.context;
         let mut bystander = Bystander {
             status: &mut self.status,
             outcome: Outcome::default(),
             events,
         };
-        let mut outcome = self.reader.read(&mut bystander);
+        let mut outcome = match transcript {
+            Some(transcript) => self.reader.read(&mut Scribe(transcript, &mut bystander)),
+            None => self.reader.read(&mut bystander),
+        };
         outcome += bystander.outcome;
         outcome.cut_calls += self.flow.abandon();
-        if let Some(context) = context {
+        if context.is_some() {
             let bytes = std::mem::take(&mut outcome.decoded_bytes) as usize;
-            match context.is_aarch64 {
-                true => outcome.skip(Skip::BeforeSwitchIn, bytes),
-                false => outcome.skip(Skip::AfterError, bytes),
-            }
+            outcome.skip(cause, bytes);
         }
         outcome
     }
@@ -273,81 +295,5 @@ impl Source {
         self.reader.timestamp = None;
         self.status.lose_track();
         outcome
-    }
-}
-
-/// The trace of one source up to its next change of context, or to the end of the bytes given.
-///
-/// Decode it in the address space that the context calls for. If it is dropped instead, its bytes
-/// count as [`Skip::BeforeSwitchIn`].
-pub struct Turn<'a> {
-    source: &'a mut Source,
-    outcome: &'a mut Option<Outcome>,
-}
-
-impl Turn<'_> {
-    /// The source's trace ID, or 0 in a raw stream.
-    pub fn trace_id(&self) -> u8 {
-        self.source.trace_id
-    }
-
-    /// The state of the processor. Until the trace gives it, there is no code to follow.
-    pub fn context(&self) -> Option<Context> {
-        self.source.reader.context
-    }
-
-    /// The thread's ID in the initial pid namespace, if the trace has it.
-    pub fn thread(&self) -> Option<u32> {
-        self.source.reader.config.thread(self.context()?)
-    }
-
-    /// The source's last timestamp before the turn.
-    pub fn timestamp(&self) -> Option<u64> {
-        self.source.reader.timestamp
-    }
-
-    /// Follows the program through the turn. The queue's outcome includes what this finds.
-    pub fn decode(
-        self,
-        graph: &mut BlockGraph,
-        memory: &mut impl CodeMemory,
-        sink: &mut impl Sink,
-    ) {
-        self.follow::<false>(graph, memory, sink, |_| {});
-    }
-
-    /// [`Self::decode`], and also tells `events` of each range, timestamp and so on.
-    pub fn decode_with_events(
-        self,
-        graph: &mut BlockGraph,
-        memory: &mut impl CodeMemory,
-        sink: &mut impl Sink,
-        events: impl FnMut(Event),
-    ) {
-        self.follow::<true>(graph, memory, sink, events);
-    }
-
-    fn follow<const EVENTS: bool>(
-        self,
-        graph: &mut BlockGraph,
-        memory: &mut impl CodeMemory,
-        sink: &mut impl Sink,
-        events: impl FnMut(Event),
-    ) {
-        let source = self.source;
-        if source.reader.context.is_none() {
-            *self.outcome = Some(source.pass_over(events));
-            return;
-        }
-        let mut follower = Follower::<_, _, _, EVENTS> {
-            status: &mut source.status,
-            walk: Walk::new(&mut source.flow, graph, memory, sink),
-            has_return_stack: source.reader.config.has_return_stack,
-            events,
-        };
-        follower.walk.set_isa(source.reader.config.isa);
-        let mut outcome = source.reader.read(&mut follower);
-        outcome += follower.walk.end();
-        *self.outcome = Some(outcome);
     }
 }

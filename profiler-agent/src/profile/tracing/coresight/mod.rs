@@ -1,9 +1,11 @@
-//! Decodes the CoreSight trace of a recording.
+//! Decodes the CoreSight trace of a recording. That of a capture is in [`live`].
 //!
 //! Each `AUX` record describes a *fragment*: trace that begins where tracing was turned on, in the
 //! format that the record's flags give. Fragments are decoded one by one, in the order of their
 //! records, once their bytes have been read.
 
+mod admissions;
+mod live;
 mod pieces;
 mod units;
 
@@ -14,21 +16,21 @@ use perf_event_open_sys::bindings as abi;
 use super::MAX_HELD_BYTES;
 use super::consumers::Consumers;
 use super::decoder::Decoder;
-use super::owners::Owners;
+use super::owners::{Owners, Thread};
+use super::worker::Conversion;
 use crate::process::Processes;
 use crate::profile::namer::Namer;
-use crate::record::{AuxFragment, AuxQueue, Record};
+use crate::record::{AuxFragment, AuxQueue, Record, TscClock};
 use crate::trace::TraceError;
 use crate::trace::etm::Turn;
+pub use admissions::{Admission, Admissions};
+pub use live::{Snapshot, ThreadTrace};
 use pieces::Pieces;
 use units::Units;
 
 /// `PERF_AUXTRACE_CS_ETM`.
 pub const KIND: u32 = 3;
 
-// The values of `PERF_AUX_FLAG_PMU_FORMAT_TYPE_MASK`.
-const FRAMES: u8 = 0;
-const RAW: u8 = 1;
 const LOSSES: u32 =
     abi::PERF_AUX_FLAG_TRUNCATED | abi::PERF_AUX_FLAG_PARTIAL | abi::PERF_AUX_FLAG_COLLISION;
 
@@ -56,6 +58,8 @@ pub struct CoreSight {
     units: Units,
     buffers: BTreeMap<Buffer, (AuxQueue, Pieces)>,
     waiting: VecDeque<AuxFragment>,
+    /// The conversion of timestamps, if they are those of the kernel's clock.
+    clock: Option<TscClock>,
     /// The bytes that were left out, for each reason.
     left_out: BTreeMap<String, u64>,
 }
@@ -84,6 +88,7 @@ impl CoreSight {
             Record::Aux(fragment) => self.waiting.push_back(fragment),
             Record::Trace(piece) => {
                 stages.namer.profile.totals.trace_bytes += piece.bytes.len() as u64;
+                self.clock = piece.clock.filter(|_| self.units.is_timed);
                 let queue = piece.queue;
                 let buffer = queue.cpu.map_or(Buffer::Thread(queue.tid), Buffer::Cpu);
                 let (_, pieces) = self
@@ -150,25 +155,21 @@ impl CoreSight {
     }
 
     fn decode(&mut self, fragment: &AuxFragment, stages: &mut Stages<'_, '_>) {
-        let (buffer, format) = (self.buffer_of(fragment), (fragment.flags >> 8) as u8);
+        let (buffer, format) = (self.buffer_of(fragment), fragment.format());
         let range = fragment.end.saturating_sub(fragment.size)..fragment.end;
         let buffer = self.buffers.get_mut(&buffer);
         let found = buffer.map(|(queue, pieces)| (*queue, pieces.claim(range)));
         let len = found.map_or(0, |(_, bytes)| bytes.len() as u64);
-        let decoder = match format {
-            FRAMES => Some(self.units.framed(fragment.cpu)),
-            RAW => self.units.raw(fragment.cpu),
-            _ => None,
-        };
-        match (found, decoder) {
+        match (found, self.units.queue(format, fragment.cpu)) {
             (Some((queue, bytes)), Some(mut decoder)) => {
                 // Frames may hold the trace of other CPUs, which ran other tasks.
                 let own_id = fragment.cpu.and_then(|cpu| self.units.trace_id(cpu));
-                let is_own = |id| format == RAW || queue.cpu.is_none() || Some(id) == own_id;
+                let is_own =
+                    |id| format == AuxFragment::RAW || queue.cpu.is_none() || Some(id) == own_id;
                 stages.owners.forget_threads();
                 let mut outcome = decoder.snapshot(bytes, len, |turn| {
                     let is_own = is_own(turn.trace_id());
-                    stages.follow(turn, fragment, queue, is_own);
+                    stages.follow(turn, fragment, queue, is_own, self.clock);
                 });
                 if fragment.flags & u64::from(LOSSES) != 0 {
                     outcome += decoder.loss();
@@ -176,7 +177,7 @@ impl CoreSight {
                 }
                 stages.namer.profile.totals.trace += outcome;
             }
-            _ if format > RAW => {
+            _ if format > AuxFragment::RAW => {
                 self.leave_out(
                     len,
                     &format!("their AUX format, {format:#04x}00, is unknown"),
@@ -203,7 +204,14 @@ impl CoreSight {
 impl Stages<'_, '_> {
     /// Decodes a turn as the thread that its context names. Without that, an event that follows a
     /// task has a fragment for each time that the task ran.
-    fn follow(&mut self, turn: Turn<'_>, fragment: &AuxFragment, queue: AuxQueue, is_own: bool) {
+    fn follow(
+        &mut self,
+        turn: Turn<'_>,
+        fragment: &AuxFragment,
+        queue: AuxQueue,
+        is_own: bool,
+        clock: Option<TscClock>,
+    ) {
         let Some(context) = turn.context() else {
             return;
         };
@@ -216,8 +224,28 @@ impl Stages<'_, '_> {
         else {
             return;
         };
-        let mut steps = self.decoder.turn(turn, time, &thread, &mut namer.images);
-        steps.iter_mut().for_each(|step| step.0 = time);
-        (self.consumers).steps(&thread, queue.index, &steps, 0..steps.len(), namer);
+        self.credit(turn, &thread, queue.index, time, clock);
+    }
+
+    /// Decodes a turn of `thread` from a fragment that ended at `end`.
+    fn credit(
+        &mut self,
+        turn: Turn<'_>,
+        thread: &Thread,
+        queue: u32,
+        end: u64,
+        clock: Option<TscClock>,
+    ) {
+        let conversion = clock.map(|clock| Conversion {
+            clock,
+            near: clock.tsc(end),
+        });
+        let images = &mut self.namer.images;
+        let mut steps = self.decoder.turn(turn, end, conversion, thread, images);
+        // Steps before the turn's first timestamp have none.
+        let first = steps.iter().map(|step| step.0).find(|&time| time != 0);
+        let untimed = steps.iter_mut().take_while(|step| step.0 == 0);
+        untimed.for_each(|step| step.0 = first.unwrap_or(end));
+        (self.consumers).steps(thread, queue, &steps, 0..steps.len(), self.namer);
     }
 }

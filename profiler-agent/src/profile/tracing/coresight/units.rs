@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::record::Cursor;
+use crate::record::{AuxFragment, Cursor, TraceUnit};
 use crate::trace::etm::{Config, Queue, Registers, Unsupported};
 
 // From tools/perf/util/cs-etm.h.
@@ -12,6 +12,8 @@ const NEWEST_VERSION: u64 = 2;
 const ETM3_MAGIC: u64 = 0x3030_3030_3030_3030;
 const ETM4_MAGIC: u64 = 0x4040_4040_4040_4040;
 const ETE_MAGIC: u64 = 0x5050_5050_5050_5050;
+/// A value of `TS_SOURCE`.
+const VIRTUAL_COUNTER: u32 = 1;
 
 /// One CPU's unit.
 struct Unit {
@@ -32,6 +34,8 @@ struct Route {
 pub struct Units {
     units: BTreeMap<u32, Unit>,
     routes: BTreeMap<u32, Route>,
+    /// Whether all timestamps are those of the kernel's clock.
+    pub is_timed: bool,
 }
 
 impl Units {
@@ -43,7 +47,7 @@ impl Units {
             version <= NEWEST_VERSION,
             "it is of the unknown version {version}"
         );
-        let mut units = BTreeMap::new();
+        let (mut units, mut is_timed) = (BTreeMap::new(), true);
         for _ in 0..cpus {
             let (magic, cpu) = (fields.u64()?, fields.u64()? as u32);
             let count = match (version, magic) {
@@ -70,11 +74,38 @@ impl Units {
                 }),
                 _ => Err(Unsupported::Architecture),
             };
+            is_timed &= word(if magic == ETE_MAGIC { 8 } else { 7 }) == VIRTUAL_COUNTER;
             let fixed_id = word(1) as u8 & 0x7f;
             units.insert(cpu, Unit { config, fixed_id });
         }
         let routes = BTreeMap::new();
-        Ok(Self { units, routes })
+        Ok(Self {
+            units,
+            routes,
+            is_timed,
+        })
+    }
+
+    /// Takes the units of a live capture.
+    pub fn live(live: &[TraceUnit]) -> Self {
+        let mut units = Self::default();
+        for unit in live {
+            let ([idr0, idr1, idr2, idr8], cpu) = (unit.idr, unit.cpu);
+            let config = Config::new(Registers {
+                idr0,
+                idr1,
+                idr2,
+                idr8,
+                configr: unit.configr,
+                devarch: unit.devarch,
+            });
+            let fixed_id = (0x10 + 2 * cpu) as u8 & 0x7f;
+            units.units.insert(cpu, Unit { config, fixed_id });
+            if let Some(hardware_id) = unit.hardware_id {
+                units.route(cpu, hardware_id);
+            }
+        }
+        units
     }
 
     /// Why some units cannot be decoded.
@@ -103,8 +134,17 @@ impl Units {
         }
     }
 
+    /// A decoder for a fragment from `cpu`, if its format and its unit are known.
+    pub fn queue(&self, format: u8, cpu: Option<u32>) -> Option<Queue> {
+        match format {
+            AuxFragment::FRAMES => Some(self.framed(cpu)),
+            AuxFragment::RAW => self.raw(cpu),
+            _ => None,
+        }
+    }
+
     /// A decoder for the raw stream of `cpu`. If that is not known, all units must be alike.
-    pub fn raw(&self, cpu: Option<u32>) -> Option<Queue> {
+    fn raw(&self, cpu: Option<u32>) -> Option<Queue> {
         let config = match cpu {
             Some(cpu) => self.units.get(&cpu)?.config,
             None => {
@@ -119,7 +159,7 @@ impl Units {
 
     /// A decoder for frames from the sink of `cpu`. If that is not known, an ID that two CPUs of
     /// different settings have is left out.
-    pub fn framed(&self, cpu: Option<u32>) -> Queue {
+    fn framed(&self, cpu: Option<u32>) -> Queue {
         let sink = |cpu| self.routes.get(&cpu).map(|route| route.sink);
         let own = cpu.and_then(sink);
         let mut sources = BTreeMap::new();

@@ -1,0 +1,194 @@
+//! Takes snapshots of CoreSight trace. The kernel has no AUX sampling for it, so a snapshot stops
+//! the trace, copies the end of the buffer, and starts it again.
+
+mod buffer;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use profiler_ebpf::cpu::Word;
+
+use super::TracePmu;
+use super::program::Program;
+use super::rings::Rings;
+use crate::record::{TraceCopy, TscClock};
+use crate::sys::PerfEvent;
+use buffer::{BUFFER_BYTES, Buffer};
+
+/// The least and the most time for which a CPU's samples cause no further snapshot.
+const MIN_REST: Duration = Duration::from_millis(20);
+const MAX_REST: Duration = Duration::from_secs(1);
+/// Between those, the snapshots of all CPUs together take at most one part in so many of the time.
+const REST_PER_WORK: u32 = 20;
+
+struct Cpu {
+    buffer: Buffer,
+    /// A bpf-output event that wakes the reader at each sample. While it is disabled, eBPF falls
+    /// back on the plain one.
+    bell: PerfEvent,
+    state: State,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    /// The next sample after so many causes a snapshot.
+    Armed(u64),
+    RestingUntil(Instant),
+}
+
+/// The CoreSight events of all CPUs. Dropping it frees the PMU.
+pub struct Copier {
+    cpus: Vec<Cpu>,
+    snapshot_size: usize,
+    is_timed: bool,
+}
+
+impl Copier {
+    /// Opens the events, stopped.
+    pub fn open(pmu: &TracePmu, rings: &Rings, snapshot_size: usize) -> Result<Self> {
+        let mut attr = rings.format.attr();
+        attr.wakeup_events = 1;
+        attr.set_disabled(1);
+        let mut cpus = Vec::new();
+        for cpu in &rings.cpus {
+            if let Some(unit) = pmu.units.iter().find(|unit| unit.cpu == cpu.number) {
+                let buffer = Buffer::open(pmu, *unit)?;
+                let bell = PerfEvent::open(attr, cpu.number, None)
+                    .and_then(|bell| bell.set_output(cpu.samples.event()).map(|()| bell));
+                cpus.push(Cpu {
+                    buffer,
+                    bell: bell.context("opening the output event for traced samples")?,
+                    state: State::RestingUntil(Instant::now()),
+                });
+            }
+        }
+        Ok(Self {
+            cpus,
+            snapshot_size,
+            is_timed: pmu.is_timed,
+        })
+    }
+
+    /// The event that is to take each CPU's samples.
+    pub fn outputs(&self) -> Vec<(u32, &PerfEvent)> {
+        let cpus = self.cpus.iter();
+        cpus.map(|cpu| (cpu.buffer.unit.cpu, &cpu.bell)).collect()
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        self.cpus.iter_mut().try_for_each(|cpu| cpu.buffer.start())
+    }
+
+    /// The descriptors that become readable when [`Self::attend`] is due.
+    pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.cpus.iter().map(|cpu| cpu.buffer.as_fd())
+    }
+
+    /// When it is due at the latest.
+    pub fn next_change(&self) -> Option<Instant> {
+        let ends = self.cpus.iter().filter_map(|cpu| match cpu.state {
+            State::RestingUntil(end) => Some(end),
+            State::Armed(_) => None,
+        });
+        ends.min()
+    }
+
+    /// Takes a snapshot on each CPU that has kept a sample and is not resting.
+    pub fn attend(&mut self, program: &Program, copies: &mut Vec<TraceCopy>) -> Result<()> {
+        let now = Instant::now();
+        for index in 0..self.cpus.len() {
+            let cpu = &mut self.cpus[index];
+            cpu.buffer.read_records();
+            let kept = program.cpu_word(cpu.buffer.unit.cpu, Word::Written);
+            match cpu.state {
+                State::Armed(before) if kept != before => {
+                    self.snapshot(index, false, program, copies)?;
+                }
+                State::RestingUntil(end) if end <= now => {
+                    cpu.bell.enable().context("waiting for a traced sample")?;
+                    cpu.state = State::Armed(kept);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies all that the buffer of `cpu` holds, even if it is resting.
+    pub fn snapshot_now(
+        &mut self,
+        cpu: u32,
+        program: &Program,
+        copies: &mut Vec<TraceCopy>,
+    ) -> Result<()> {
+        let index = self.cpus.iter().position(|it| it.buffer.unit.cpu == cpu);
+        index.map_or(Ok(()), |index| self.snapshot(index, true, program, copies))
+    }
+
+    fn snapshot(
+        &mut self,
+        first: usize,
+        is_triggered: bool,
+        program: &Program,
+        copies: &mut Vec<TraceCopy>,
+    ) -> Result<()> {
+        let began = Instant::now();
+        let stop = |buffer: &mut Buffer| {
+            let cpu = buffer.unit.cpu;
+            buffer.stop(|| program.cpu_word(cpu, Word::SwitchedInNs))
+        };
+        stop(&mut self.cpus[first].buffer)?;
+        // A shared sink hands the trace of all its CPUs to the last that stops.
+        let mut stopped = vec![first];
+        for index in (0..self.cpus.len()).filter(|&index| index != first) {
+            if (self.cpus[first].buffer).may_share_sink(&self.cpus[index].buffer) {
+                stop(&mut self.cpus[index].buffer)?;
+                stopped.push(index);
+            }
+        }
+        for &index in &stopped {
+            copies.extend(self.copy(index, &stopped, is_triggered));
+        }
+        for &index in &stopped {
+            self.cpus[index].buffer.start()?;
+        }
+        let snapshots = self.cpus.len().div_ceil(stopped.len()) as u32;
+        let rest = (began.elapsed() * snapshots * REST_PER_WORK).clamp(MIN_REST, MAX_REST);
+        let resting = State::RestingUntil(Instant::now() + rest);
+        stopped.into_iter().try_for_each(|index| {
+            let cpu = &mut self.cpus[index];
+            cpu.state = resting;
+            cpu.bell.disable().context("ending a snapshot")
+        })
+    }
+
+    fn copy(&mut self, index: usize, stopped: &[usize], is_triggered: bool) -> Option<TraceCopy> {
+        let buffer = &self.cpus[index].buffer;
+        let sources = stopped.iter().filter_map(|&other| {
+            let source = &self.cpus[other].buffer;
+            (other == index || source.may_share_sink(buffer)).then_some(source)
+        });
+        let mut copy = TraceCopy {
+            cpu: buffer.unit.cpu,
+            since: sources
+                .clone()
+                .filter_map(|source| source.since)
+                .min()
+                .unwrap_or(u64::MAX),
+            units: sources.map(|source| source.unit).collect(),
+            clock: self.clock(),
+            is_triggered,
+            fragments: Vec::new(),
+        };
+        copy.fragments = self.cpus[index].buffer.take(match is_triggered {
+            true => BUFFER_BYTES,
+            false => self.snapshot_size * copy.units.len(),
+        });
+        Some(copy).filter(|copy| !copy.fragments.is_empty())
+    }
+
+    fn clock(&self) -> Option<TscClock> {
+        self.cpus.first().filter(|_| self.is_timed)?.buffer.clock()
+    }
+}

@@ -1,0 +1,170 @@
+//! Decodes the copies of live CoreSight trace.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use perf_event_open_sys::bindings as abi;
+
+use super::Stages;
+use super::admissions::{Admission, Admissions};
+use super::units::Units;
+use crate::image::Images;
+use crate::process::{Process, Processes};
+use crate::profile::SampleListener;
+use crate::record::{AuxFragment, TaskId, TraceCopy, TscClock};
+use crate::trace::Skip;
+use crate::trace::etm::{Queue, Transcript, Turn};
+
+/// A TRBE flags each wrap of an overwrite buffer as a collision, so that is no loss.
+const LOSSES: u32 = abi::PERF_AUX_FLAG_TRUNCATED | abi::PERF_AUX_FLAG_PARTIAL;
+
+/// Some live CoreSight trace of a thread in the scope, and of no other.
+pub struct ThreadTrace<'a> {
+    /// The thread.
+    pub task: TaskId,
+    /// Its name.
+    pub comm: &'a Option<Arc<str>>,
+    /// Its process.
+    pub process: &'a Process,
+    /// A time before the trace.
+    pub since: u64,
+    /// A time after it.
+    pub until: u64,
+    /// The conversion of its timestamps. Without one, it has one timestamp, which is `until`.
+    pub clock: Option<TscClock>,
+    /// The trace.
+    pub transcript: &'a Transcript,
+}
+
+/// A copy, with all that is needed to say whose its trace is.
+pub struct Snapshot<'a> {
+    copy: &'a TraceCopy,
+    units: Units,
+    admissions: &'a Admissions,
+    processes: &'a Processes,
+}
+
+impl<'a> Snapshot<'a> {
+    pub fn new(copy: &'a TraceCopy, admissions: &'a Admissions, processes: &'a Processes) -> Self {
+        Self {
+            copy,
+            units: Units::live(&copy.units),
+            admissions,
+            processes,
+        }
+    }
+
+    /// Credits the trace of the threads in the scope, and counts the rest.
+    pub fn decode(&self, stages: &mut Stages<'_, '_>) {
+        let totals = &mut stages.namer.profile.totals;
+        totals.aux_samples += 1;
+        totals.trace_bytes += self.copy.size() as u64;
+        for (fragment, bytes) in &self.copy.fragments {
+            let Some(mut queue) = self.queue(fragment) else {
+                let totals = &mut stages.namer.profile.totals;
+                totals.trace.skip(Skip::UnknownSource, bytes.len());
+                continue;
+            };
+            // The thread of the last turn, while the next may continue it.
+            let mut last = None;
+            let mut outcome = queue.snapshot(bytes, bytes.len() as u64, |turn| {
+                let before = last.take();
+                let (cpu, admission, process) = match self.owner(&turn, fragment) {
+                    Ok(found) => found,
+                    Err(cause) => return turn.skip(cause),
+                };
+                let key = (cpu, admission.task);
+                let before = before.filter(|(before, _)| *before == key);
+                let (_, thread) = last.insert(before.unwrap_or_else(|| {
+                    let owners = &mut stages.namer.profile.owners;
+                    let owner = owners.insert_full(admission.owner.clone()).0 as u32;
+                    let thread = (stages.owners).thread(key.1, owner, process.space.clone());
+                    stages.consumers.interrupt(Some(&thread), cpu, false);
+                    (key, thread)
+                }));
+                let (mut ticks, clock) = (0, self.copy.clock);
+                stages.credit(turn.timed(&mut ticks), thread, cpu, fragment.time, clock);
+                if let Some(clock) = clock.filter(|_| ticks > 0) {
+                    let traced_ns = stages.namer.profile.traced_ns.entry(thread.owner);
+                    *traced_ns.or_default() += clock.time(ticks).wrapping_sub(clock.time(0));
+                }
+            });
+            if fragment.flags & u64::from(LOSSES) != 0 {
+                outcome += queue.loss();
+            }
+            stages.namer.profile.totals.trace += outcome;
+        }
+    }
+
+    /// Gives `listener` the trace that [`Self::decode`] credits.
+    pub fn transcribe(&self, listener: &mut dyn SampleListener, images: &mut Images) {
+        let clock = self.copy.clock;
+        for (fragment, bytes) in &self.copy.fragments {
+            let Some(mut queue) = self.queue(fragment) else {
+                continue;
+            };
+            let mut hand_over = |(admission, process, transcript): (&Admission, _, Transcript)| {
+                let trace = ThreadTrace {
+                    task: admission.task,
+                    comm: &admission.comm,
+                    process,
+                    since: self.copy.since,
+                    until: fragment.time,
+                    clock,
+                    transcript: &transcript,
+                };
+                if !transcript.bytes().is_empty() {
+                    listener.trace(&trace, images);
+                }
+            };
+            let ticks = clock.map_or(fragment.time, |clock| clock.tsc(fragment.time));
+            // What each source is in the middle of.
+            let mut open = BTreeMap::<u8, (&Admission, &Process, Transcript)>::new();
+            queue.snapshot(bytes, bytes.len() as u64, |turn| {
+                let (id, found) = (turn.trace_id(), self.owner(&turn, fragment).ok());
+                let task = found.map(|(_, admission, _)| admission.task);
+                if open.get(&id).is_some_and(|it| Some(it.0.task) != task) {
+                    open.remove(&id).map(&mut hand_over);
+                }
+                if let Some((_, admission, process)) = found {
+                    let (.., transcript) = open.entry(id).or_insert_with(|| {
+                        let transcript = turn.begin_transcript(admission.task.tid, ticks);
+                        (admission, process, transcript)
+                    });
+                    turn.transcribe(transcript);
+                }
+            });
+            open.into_values().for_each(hand_over);
+        }
+    }
+
+    fn queue(&self, fragment: &AuxFragment) -> Option<Queue> {
+        self.units.queue(fragment.format(), Some(self.copy.cpu))
+    }
+
+    /// The CPU and the thread of a turn.
+    fn owner(
+        &self,
+        turn: &Turn<'_>,
+        fragment: &AuxFragment,
+    ) -> Result<(u32, &'a Admission, &'a Process), Skip> {
+        let context = turn.context().ok_or(Skip::BeforeSync)?;
+        let mut units = self
+            .copy
+            .units
+            .iter()
+            .filter(|unit| match fragment.format() {
+                AuxFragment::RAW => unit.cpu == self.copy.cpu,
+                _ => self.units.trace_id(unit.cpu) == Some(turn.trace_id()),
+            });
+        // The fixed rule gives two CPUs of a large machine the same ID.
+        let unit = units.next().filter(|_| units.next().is_none());
+        let unit = unit.ok_or(Skip::UnknownSource)?;
+        // The kernel leaves context IDs out if a task in a container ran when the trace started.
+        let tid = turn.thread().filter(|&tid| tid != 0).or(unit.sole_thread);
+        let tid = tid.filter(|_| context.exception_level == 0);
+        let (tid, since) = (tid.ok_or(Skip::NoContext)?, self.copy.since);
+        let (admission, process) = self.admissions.find(tid, since, self.processes)?;
+        Ok((unit.cpu, admission, process))
+    }
+}
