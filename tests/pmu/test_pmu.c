@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
  * A stand-in for the Intel PT driver, for guests that have no trace hardware.
+ * With cs_etm=1 it stands in for CoreSight, as cs_etm.h describes.
  *
  * This file is under the GPL, unlike the rest of the project, because the
  * kernel exports its PMU interface to GPL modules only. It is never shipped.
@@ -30,6 +31,7 @@
 /* A piece of trace that decodes by itself. `guest/replay.rs` writes these. */
 struct segment {
 	u16 size;
+	/* Where the TSC packet is. For CoreSight, where the context and the time go in. */
 	u16 tsc_offset;
 	u8 bytes[508];
 };
@@ -67,6 +69,10 @@ static unsigned int period_us = 1000;
 module_param(period_us, uint, 0644);
 MODULE_PARM_DESC(period_us, "time from one segment to the next");
 
+static bool cs_etm;
+module_param(cs_etm, bool, 0);
+MODULE_PARM_DESC(cs_etm, "register as cs_etm, and not as intel_pt");
+
 static struct trace traces[MAX_TRACES];
 static DEFINE_PER_CPU(struct tracer, tracers);
 
@@ -75,14 +81,17 @@ static ktime_t period(void)
 	return ns_to_ktime((u64)max(period_us, 100U) * NSEC_PER_USEC);
 }
 
-static const struct segment *next_segment(const char *comm)
+static const struct segment *next_segment(struct perf_event *event)
 {
+	struct pt_regs *regs = get_irq_regs();
 	int i;
 
+	if (!regs || !user_mode(regs) || event->attr.exclude_user)
+		return NULL;
 	for (i = 0; i < trace_count; i++) {
 		struct trace *trace = &traces[i];
 
-		if (!strcmp(comm, comms[i]))
+		if (!strcmp(current->comm, comms[i]))
 			return &trace->segments[(u32)atomic_fetch_inc(&trace->next) % trace->count];
 	}
 	return NULL;
@@ -135,15 +144,13 @@ static enum hrtimer_restart tick(struct hrtimer *timer)
 	struct perf_output_handle *handle = &tracer->handle;
 	struct perf_event *event = handle->event;
 	struct ring *ring = perf_get_aux(handle);
-	struct pt_regs *regs = get_irq_regs();
-	const struct segment *segment = NULL;
+	const struct segment *segment;
 
 	if (!ring)
 		return HRTIMER_NORESTART;
 	hrtimer_forward_now(timer, period());
 
-	if (regs && user_mode(regs) && !event->attr.exclude_user)
-		segment = next_segment(current->comm);
+	segment = next_segment(event);
 	if (!segment)
 		return HRTIMER_RESTART;
 
@@ -210,13 +217,13 @@ static int test_event_add(struct perf_event *event, int flags)
 	event->hw.state = PERF_HES_STOPPED;
 	if (!(flags & PERF_EF_START))
 		return 0;
-	test_event_start(event, 0);
+	event->pmu->start(event, 0);
 	return event->hw.state == PERF_HES_STOPPED ? -EINVAL : 0;
 }
 
 static void test_event_del(struct perf_event *event, int flags)
 {
-	test_event_stop(event, PERF_EF_UPDATE);
+	event->pmu->stop(event, PERF_EF_UPDATE);
 }
 
 static void test_event_read(struct perf_event *event)
@@ -314,6 +321,8 @@ static struct pmu test_pmu = {
 	.snapshot_aux = test_snapshot_aux,
 };
 
+#include "cs_etm.h"
+
 static int load_trace(struct trace *trace, const char *comm)
 {
 	char path[sizeof("/traces/") + TASK_COMM_LEN];
@@ -342,19 +351,20 @@ static void free_traces(void)
 
 static int __init test_pmu_init(void)
 {
-	int error = copy_aux ? 0 : -EINVAL;
+	int error = copy_aux || cs_etm ? 0 : -EINVAL;
 	int i;
 
 	for_each_possible_cpu(i) {
 		struct hrtimer *timer = &per_cpu(tracers, i).timer;
 
 		hrtimer_init(timer, CLOCK_MONOTONIC, HRTIMER_MODE_REL_PINNED_HARD);
-		timer->function = tick;
+		timer->function = cs_etm ? etm_tick : tick;
 	}
 	for (i = 0; i < trace_count && !error; i++)
 		error = load_trace(&traces[i], comms[i]);
 	if (!error)
-		error = perf_pmu_register(&test_pmu, "intel_pt", -1);
+		error = cs_etm ? register_cs_etm(&test_pmu) :
+				 perf_pmu_register(&test_pmu, "intel_pt", -1);
 	if (error)
 		free_traces();
 	return error;
@@ -362,11 +372,12 @@ static int __init test_pmu_init(void)
 
 static void __exit test_pmu_exit(void)
 {
+	remove_units();
 	perf_pmu_unregister(&test_pmu);
 	free_traces();
 }
 
 module_init(test_pmu_init);
 module_exit(test_pmu_exit);
-MODULE_DESCRIPTION("Replays recorded Intel PT through the AUX path");
+MODULE_DESCRIPTION("Replays recorded Intel PT or CoreSight through the AUX path");
 MODULE_LICENSE("GPL");

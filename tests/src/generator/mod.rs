@@ -1,4 +1,4 @@
-//! Turns the executed instructions of a program into Intel PT and perf.data.
+//! Turns the executed instructions of a program into Intel PT and perf.data, or into [`etm`] trace.
 //!
 //! [`Log::record`] runs a program, [`pt::encode`] gives the packets that the hardware would have
 //! emitted, and [`layout`] wraps them as `perf record` would. Nothing here uses the agent's decoder
@@ -14,7 +14,9 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod a64;
 mod calls;
+pub mod etm;
 pub mod layout;
 pub mod lbr;
 mod log;

@@ -27,7 +27,9 @@ const PIPE_BYTES: usize = 1 << 20;
 /// Logs `program` until it exits, or to the end of the block that reaches `limit` instructions.
 pub fn record(program: &Path, arguments: &[&str], limit: u64, must_succeed: bool) -> Result<Log> {
     // QEMU refuses other files without a word.
-    let emulator = match bitness(&std::fs::read(program)?).context("it is not an ELF program")? {
+    let file = std::fs::read(program)?;
+    let emulator = match bitness(&file).context("it is not an ELF program")? {
+        _ if super::a64::is_a64(&file) => "qemu-aarch64",
         32 => "qemu-i386",
         _ => QEMU,
     };
@@ -190,7 +192,10 @@ impl Parser {
         {
             let is_byte = |word: &&str| word.len() == 2 && hex(word).is_ok();
             let address = hex(address)?;
-            let end = address + rest.split_whitespace().take_while(is_byte).count() as u64;
+            let end = match self.code.is_a64() {
+                true => address + 4,
+                false => address + rest.split_whitespace().take_while(is_byte).count() as u64,
+            };
             self.translated.get_or_insert(address..end).end = end;
         } else if first == "start_code" {
             let elf = Elf::read(&self.program)?;

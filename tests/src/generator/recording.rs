@@ -14,7 +14,8 @@ use super::{Log, Mapping, qemu};
 use crate::rig;
 
 /// Part of every key, so that a change to the recorder discards its recordings.
-const SOURCES: [&str; 4] = [
+const SOURCES: [&str; 5] = [
+    include_str!("a64.rs"),
     include_str!("log.rs"),
     include_str!("qemu.rs"),
     include_str!("recording.rs"),
@@ -23,7 +24,7 @@ const SOURCES: [&str; 4] = [
 
 impl Log {
     /// Runs `command` with no input and an almost empty environment, and logs it until it exits or
-    /// to the end of the block that reaches `limit` instructions. It must be an x86 ELF program
+    /// to the end of the block that reaches `limit` instructions. It must be an x86 or a static A64 ELF program
     /// that stays one thread and takes signals only in system calls. A program that is not position-independent has
     /// its real addresses.
     ///

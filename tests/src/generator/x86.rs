@@ -1,11 +1,11 @@
-//! Reads x86 blocks from the files that a program has mapped.
+//! Reads blocks from the files that a program has mapped. They are x86, unless [`a64`] says not.
 
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic};
 
-use super::{Block, Exit, Mapping};
+use super::{Block, Exit, Mapping, a64};
 
 /// Executable mappings with the contents of their files.
 #[derive(Default)]
@@ -45,6 +45,10 @@ impl Code {
         Ok(())
     }
 
+    pub fn is_a64(&self) -> bool {
+        self.files.first().is_some_and(|file| a64::is_a64(file))
+    }
+
     fn bytes(&self, range: &Range<u64>) -> Option<&[u8]> {
         self.mappings
             .iter()
@@ -64,6 +68,9 @@ impl Code {
         let bytes = self.bytes(&range);
         let bytes =
             bytes.with_context(|| format!("the code at {:#x} is in no file", range.start))?;
+        if self.is_a64() {
+            return Ok((a64::block(bytes, range.start)?, false));
+        }
         let (mut addresses, mut exit, mut repeats) = (Vec::new(), Exit::Fall, false);
         for instruction in Decoder::with_ip(self.bitness, bytes, range.start, DecoderOptions::NONE)
         {

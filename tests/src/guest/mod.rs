@@ -31,6 +31,7 @@ use tempfile::TempDir;
 pub use arch::Arch;
 pub use kernel::{ALL_KERNELS, ARM64, KERNELS, Kernel, OLDEST};
 pub use outcome::Outcome;
+pub use replay::{a64_logs, install_a64_traces};
 pub use root::Root;
 
 use crate::rig::{output, require, require_programs};

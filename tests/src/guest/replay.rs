@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Root;
-use crate::generator::Log;
+use super::{Arch, Root};
 use crate::generator::pt::{Cpu, Options, Thread, Until};
+use crate::generator::{Log, etm};
 
 /// The modes of `traced.c`. In a guest each is a link to it, and so also the task's comm.
 const MODES: [&str; 2] = ["alpha", "beta"];
@@ -17,6 +17,8 @@ const LOGGED_INSTRUCTIONS: u64 = 1_000_000;
 const RECORD_BYTES: usize = 512;
 /// At a segment a millisecond, 4 KiB outlasts a sampling period, so that samples overlap.
 const SEGMENT_BYTES: usize = 300;
+/// Where the A64 program is linked, clear of the x86 program that maps it.
+const A64_ADDRESS: u64 = 0x1000_0000;
 const PSBEND: [u8; 2] = [0x02, 0x23];
 
 /// Adds the program to `root`, and returns its path.
@@ -38,6 +40,53 @@ pub(super) fn install_traces(root: &Root, path: &str) -> Result<()> {
         let log = Log::record(&[path, mode], Some(LOGGED_INSTRUCTIONS))?;
         root.write(&format!("/traces/{mode}"), segments(&log)?)?;
     }
+    Ok(())
+}
+
+/// What each mode of the A64 build of the program runs.
+pub fn a64_logs() -> Result<Vec<Log>> {
+    let place = format!("-Wl,-Ttext-segment={A64_ADDRESS:#x}");
+    let program = Arch::Arm64.workload("traced", &["-O1", "-static", &place])?;
+    let path = program.to_str().context("the cache's path is not UTF-8")?;
+    let logs = MODES.iter().map(|mode| {
+        let log = Log::record(&[path, mode], Some(2 * SKIPPED_INSTRUCTIONS))?;
+        Ok(log.slice(SKIPPED_INSTRUCTIONS..u64::MAX))
+    });
+    logs.collect()
+}
+
+/// Makes `alpha` and `beta` map the A64 program, and gives the test PMU's `cs_etm` mode its trace.
+pub fn install_a64_traces(root: &Root) -> Result<()> {
+    let logs = a64_logs()?;
+    for (mode, log) in MODES.iter().zip(&logs) {
+        let mut records = Vec::new();
+        for stay in etm::stays(log, SEGMENT_BYTES, 1) {
+            push_segment(&stay.bytes, stay.context_at, &mut records)?;
+        }
+        // The last ends where the log does, which may be straight after a branch.
+        records.truncate(records.len() - RECORD_BYTES);
+        root.write(&format!("/traces/{mode}"), records)?;
+    }
+    let code = &logs[0].mappings[0].path;
+    let defines = [
+        format!("-DCODE={code:?}"),
+        format!("-DADDRESS={A64_ADDRESS}"),
+    ];
+    let program = (root.arch).workload("foreign", &["-static", &defines[0], &defines[1]])?;
+    for file in [code, &program] {
+        root.copy(file, &file.to_string_lossy())?;
+    }
+    root.write("/workload", &*program.to_string_lossy())
+}
+
+/// Appends a `struct segment`.
+fn push_segment(bytes: &[u8], offset: usize, records: &mut Vec<u8>) -> Result<()> {
+    let end = records.len() + RECORD_BYTES;
+    records.extend(u16::try_from(bytes.len())?.to_le_bytes());
+    records.extend(u16::try_from(offset)?.to_le_bytes());
+    records.extend(bytes);
+    ensure!(records.len() <= end, "a segment outgrew its record");
+    records.resize(end, 0);
     Ok(())
 }
 
@@ -70,12 +119,6 @@ fn segments(log: &Log) -> Result<Vec<u8>> {
         let psbend = packets.find(|&&at| trace.bytes[at..].starts_with(&PSBEND));
         let start = psbend.context("no PSBEND")? + PSBEND.len();
         let tsc_header = psb.tsc_offset.context("no TSC")? - 1;
-
-        let end = records.len() + RECORD_BYTES;
-        records.extend(u16::try_from(trace.bytes.len() - start)?.to_le_bytes());
-        records.extend(u16::try_from(tsc_header - start)?.to_le_bytes());
-        records.extend(&trace.bytes[start..]);
-        ensure!(records.len() <= end, "a segment outgrew its record");
-        records.resize(end, 0);
+        push_segment(&trace.bytes[start..], tsc_header - start, &mut records)?;
     }
 }

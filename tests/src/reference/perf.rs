@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use crate::generator::Branch;
 use crate::rig;
 
-fn script(file: &Path, itrace: &str, fields: &str) -> Result<String> {
+/// The output of `perf script`.
+pub fn script(file: &Path, itrace: &str, fields: &str) -> Result<String> {
     let mut perf = Command::new("perf");
     perf.args([
         "script", "--force", "-G", "--ns", itrace, "-F", fields, "-i",

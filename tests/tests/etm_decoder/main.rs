@@ -3,6 +3,7 @@
 mod captures;
 mod damage;
 mod files;
+mod generated;
 mod handmade;
 mod recoded;
 

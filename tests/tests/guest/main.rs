@@ -1,5 +1,6 @@
 //! The agent in guests, where it has a trace PMU and may profile the whole machine.
 
+mod coresight;
 mod events;
 mod lbr;
 mod modules;

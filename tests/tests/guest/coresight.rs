@@ -1,0 +1,167 @@
+//! Live CoreSight. The guest is x86: its tasks map an A64 program, whose trace the test PMU replays.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::Result;
+use tests::generator::Branch;
+use tests::guest::{KERNELS, Kernel, Outcome, a64_logs, install_a64_traces};
+use tests::host::command;
+use tests::reference::{perf, same};
+use tests::rig::{output, require_programs};
+use tests::scrape::Scrape;
+
+use crate::{on_kernel, scraped};
+
+const PRELUDE: &str = r#"
+coresight() { rmmod test_pmu; insmod /test_pmu.ko comms=alpha,beta cs_etm=1 raw_cpus=$1; }
+
+# Each CPU gets a thread of the scope, and one that is not and runs the other's code.
+start_threads() {
+    taskset 1 alpha & alpha=$!
+    taskset 2 beta & beta=$!
+    taskset 1 beta & all="$alpha $beta $!"
+    taskset 2 alpha & all="$all $!"
+    renice -n 19 -p $all
+    echo $alpha $beta > threads
+    scope="--pid $alpha --pid $beta"
+}
+
+record_both() {
+    profiler-agent snapshot $scope --duration 1500ms --trace on -o both.data &&
+        profiler-agent decode both.data > both.top && grep -q alpha_leaf both.top && grep -q beta_leaf both.top
+}
+"#;
+
+/// CPU 0 writes frames, and CPU 1 raw trace.
+const MIXED: &str = r#"
+coresight 2
+start_threads
+serve mixed $scope --trace-window 1s --trace-period 1100ms
+has_both() {
+    scrape mixed 'profiler_trace_skipped_bytes_total{cause="not_sampled"}' '> 0' &&
+        scrape mixed 'profiler_trace_calls_total{function="alpha_round"' '>= 50' &&
+        scrape mixed 'profiler_trace_calls_total{function="beta_round"' '>= 50'
+}
+await has_both
+stop
+await record_both
+kill $all
+profiler-agent doctor > doctor
+"#;
+
+/// Both CPUs write to one sink. Then tasks of containers keep the kernel from tracing context IDs.
+const SHARED: &str = r#"
+coresight 0
+start_threads
+await record_both
+kill $all
+
+coresight 2
+taskset -p 1 $$
+taskset 2 unshare -p -f alpha &
+serve contained --comm alpha --trace on
+await scrape alone profiler_trace_calls_total '> 0'
+taskset 2 unshare -p -f beta &
+await scrape before 'profiler_samples_filtered_total{cause="comm"}' '> 0'
+lost=$(awk '/cause="no_context"/ { print $2 }' before.prom)
+await scrape contained 'profiler_trace_skipped_bytes_total{cause="no_context"}' "> $lost + 20000"
+stop
+"#;
+
+fn in_guest(
+    kernel: Kernel,
+    script: &str,
+    check: impl FnOnce(&Outcome) -> Result<()>,
+) -> Result<()> {
+    if !require_programs(&["perf", "qemu-aarch64", xtask::arm64::GCC]) {
+        return Ok(());
+    }
+    on_kernel(
+        kernel,
+        install_a64_traces,
+        &[PRELUDE, script].concat(),
+        check,
+    )
+}
+
+/// Linux 6.12 reports trace IDs.
+#[test]
+fn a_framed_and_a_raw_cpu_are_decoded_together_and_perf_decodes_our_file() -> Result<()> {
+    in_guest(KERNELS[1], MIXED, |outcome| {
+        check_metrics(&scraped(outcome, "mixed")?, &["alpha", "beta"]);
+        let doctor = outcome.text("doctor")?;
+        assert!(doctor.contains("CoreSight is free"), "{doctor}");
+        check_file(outcome, "both.data")
+    })
+}
+
+/// Linux 6.1 has fixed trace IDs.
+#[test]
+fn trace_goes_to_its_own_thread_with_a_shared_sink_and_without_context_ids() -> Result<()> {
+    in_guest(KERNELS[0], SHARED, |outcome| {
+        check_metrics(&scraped(outcome, "contained")?, &["alpha"]);
+        check_file(outcome, "both.data")
+    })
+}
+
+fn check_metrics(scrape: &Scrape, modes: &[&str]) {
+    let functions = |mode| ["leaf", "round", "step"].map(|name| format!("{mode}_{name}"));
+    let called = scrape.values("trace_calls_total", "function");
+    assert!(
+        called.into_iter().eq(modes.iter().flat_map(functions)),
+        "{scrape}"
+    );
+    let series = scrape.0.lines();
+    for line in series.filter(|line| line.starts_with("profiler_trace_")) {
+        assert!(!line.contains("alpha") || !line.contains("beta"), "{line}");
+    }
+    for mode in modes {
+        let [leaf, _, step] = functions(mode).map(|name| scrape.sum("trace_calls_total", &name));
+        assert!((leaf / step - 2.0).abs() < 0.2, "{scrape}");
+        assert!(scrape.sum("trace_seconds_total", mode) > 0.0, "{scrape}");
+    }
+    assert_eq!(scrape.sum("trace_errors_total", ""), 0.0, "{scrape}");
+}
+
+fn check_file(outcome: &Outcome, name: &str) -> Result<()> {
+    let file = outcome.path(name);
+    let ours = output(command("decode -f branches").arg(&file))?;
+    let ours = by_thread(ours.lines().map(|line| (line, line.split(' ').nth(3))))?;
+    // Samples are listed too, under their own event's name.
+    let perfs = perf::script(&file, "--itrace=b", "event,tid,ip,addr")?.replace("=>", "");
+    let perfs = perfs.lines().filter(|line| line.contains("branches"));
+    let perfs = perfs.filter_map(|line| line.rsplit_once(':'));
+    let perfs = by_thread(perfs.map(|(start, branch)| (branch, start.split_whitespace().next())))?;
+    let threads = outcome.text("threads")?;
+    let threads = threads.split_whitespace().map(str::parse);
+    let threads = threads.collect::<Result<Vec<u32>, _>>()?;
+    assert_eq!((ours.len(), perfs.len()), (2, 2), "{name}");
+    for (thread, log) in threads.into_iter().zip(a64_logs()?) {
+        let ours = &ours[&thread];
+        same(ours, &perfs[&thread])?;
+        assert!(ours.len() > 100, "{name}");
+
+        let (ran, taken): (BTreeSet<_>, BTreeSet<_>) =
+            (log.addresses().collect(), log.branches().collect());
+        for &(from, to) in ours {
+            let is_true = taken.contains(&(from, to)) || from == 0 && ran.contains(&to);
+            assert!(is_true, "{name}: {from:x} {to:x}");
+        }
+    }
+    Ok(())
+}
+
+/// Takes each branch with its thread. Stops of tracing are left out: perf gives the last
+/// instruction that ran, and we the one that did not.
+fn by_thread<'a>(
+    lines: impl Iterator<Item = (&'a str, Option<&'a str>)>,
+) -> Result<HashMap<u32, Vec<Branch>>> {
+    let mut threads = HashMap::<_, Vec<_>>::new();
+    for (branch, thread) in lines {
+        let branches = threads
+            .entry(thread.unwrap_or_default().parse()?)
+            .or_default();
+        branches.extend(Some(perf::parse_branch(branch)?).filter(|&(_, to)| to != 0));
+    }
+    Ok(threads)
+}
