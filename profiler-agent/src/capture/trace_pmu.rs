@@ -6,6 +6,7 @@ use std::{fs, io};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use perf_event_open_sys::bindings::perf_event_attr as Attr;
 
+use super::PtTiming;
 use super::lineage::in_initial_namespace;
 use crate::record::TraceUnit;
 use crate::sys::{PerfEvent, Ring};
@@ -55,7 +56,10 @@ impl TracePmu {
             name: INTEL_PT,
             kind: folder.number("type")?,
             // Branches, with a timestamp at each sync point. `psb_period` stays 0: one every 2 KiB.
-            config: folder.option("pt")? | folder.option("branch")? | folder.option("tsc")?,
+            config: folder.option("pt")?
+                | folder.option("branch")?
+                | folder.option("tsc")?
+                | PtTiming::get().config,
             units: Vec::new(),
             is_timed: true,
         })

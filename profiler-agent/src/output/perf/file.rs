@@ -8,6 +8,7 @@ use perf_event_open_sys::bindings as abi;
 use super::KERNEL_NAME;
 use super::coresight::{self, CoreSight};
 use super::records::{Fields, SAMPLE_FIELDS, TRAILER_FIELDS, text_size};
+use crate::capture::PtTiming;
 use crate::record::{Event, TscClock};
 
 /// The ID of samples without trace, and of all other records.
@@ -152,7 +153,13 @@ fn events(contents: &Contents) -> Vec<Described> {
     }];
     events.extend(contents.clock.map(|_| Described {
         name: "intel_pt//u".to_owned(),
-        attr: attr((PT_PMU, PT_ON | PT_TSC), TRAILER_FIELDS, USER_ONLY, 0, 0),
+        attr: attr(
+            (PT_PMU, PT_ON | PT_TSC | PtTiming::get().config),
+            TRAILER_FIELDS,
+            USER_ONLY,
+            0,
+            0,
+        ),
         ids: vec![TRACE_EVENT_ID],
     }));
     let fields = TRAILER_FIELDS | abi::PERF_SAMPLE_CPU;
@@ -194,10 +201,19 @@ fn preamble(contents: &Contents) -> Vec<u8> {
     });
     // In the order of tools/perf/util/intel-pt.h: the clock can be converted, and there are neither
     // switch records, snapshots of whole buffers nor per-CPU queues.
+    let timing = PtTiming::get();
+    let (numerator, denominator) = timing.tsc_per_crystal;
     let info = Fields::default()
         .words(&[1, PT_PMU.into()])
         .words(&clock.parts())
-        .words(&[1, PT_TSC, PT_NO_RETURN_COMPRESSION, 0, 0, 0]);
+        .words(&[1, PT_TSC, PT_NO_RETURN_COMPRESSION, 0, 0, 0])
+        .words(&[
+            PtTiming::MTC,
+            PtTiming::MTC_PERIOD,
+            numerator.into(),
+            denominator.into(),
+        ])
+        .words(&[PtTiming::CYC, timing.nominal_ratio.into()]);
     index
         .chain([time(clock), info.record(AUXTRACE_INFO, 0)])
         .flat_map(|record| record.0)

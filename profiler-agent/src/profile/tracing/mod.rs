@@ -124,7 +124,6 @@ impl<'a> Tracing<'a> {
                 configs,
             } => {
                 self.coresight = (kind == coresight::KIND).then(|| CoreSight::new(words));
-                self.consumers.stacks.has_deadlines = self.coresight.is_some();
                 let setup = self.coresight.as_ref().map(|_| Setup::default());
                 let Some(setup) = setup.or_else(|| Setup::read(kind, words, configs)) else {
                     return;

@@ -246,6 +246,7 @@ impl Stages<'_, '_> {
         let first = steps.iter().map(|step| step.0).find(|&time| time != 0);
         let untimed = steps.iter_mut().take_while(|step| step.0 == 0);
         untimed.for_each(|step| step.0 = first.unwrap_or(end));
+        self.consumers.stacks.has_deadlines = first.is_none();
         (self.consumers).steps(thread, queue, &steps, 0..steps.len(), self.namer);
     }
 }
