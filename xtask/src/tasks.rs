@@ -42,6 +42,13 @@ const BROWSER: &[Package] = &[
     ("chromium-driver", "chromedriver"),
 ];
 
+/// What checks the agent as a service.
+const SERVICE: &[Package] = &[
+    ("curl", "curl"),
+    ("openssl", "openssl"),
+    ("systemd", "systemd-analyze"),
+];
+
 /// What boots a guest, and builds its programs and its test PMU.
 const GUESTS: &[Package] = &[
     ("qemu-system-x86", "qemu-system-x86_64"),
@@ -64,7 +71,7 @@ pub fn run_agent(arguments: Vec<OsString>) -> Result<()> {
 
 /// Installs what the tests need, and runs them as root.
 pub fn test(arguments: Vec<OsString>) -> Result<()> {
-    setup::install(&[COMPILER, TRACING, GUESTS, BROWSER, PROFILED].concat())?;
+    setup::install(&[COMPILER, TRACING, GUESTS, BROWSER, PROFILED, SERVICE].concat())?;
     // For the arm64 agent. The tests would install it as root.
     setup::rust_src()?;
     let path = setup::unpack(("prometheus", "promtool"))?;

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod args;
+mod beside;
 mod decode;
 mod doctor;
 mod report;

@@ -2,6 +2,7 @@
 
 mod agent;
 mod consumers;
+mod exporters;
 mod file;
 mod flags;
 mod neighbours;
@@ -18,6 +19,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::spawn_blocking;
 
 pub use flags::Flags as Run;
+pub use settings::configure_labels;
 
 use crate::logging;
 use agent::Agent;
@@ -33,8 +35,9 @@ impl Run {
         // The flags are parsed again, over those that the file stands for.
         let arguments: Vec<_> = std::env::args_os().skip(2).collect();
         let config = self.config;
-        let load = move || Settings::load(config.as_ref(), &arguments);
+        let load = move || Settings::load(config.as_deref(), &arguments);
         let (settings, credentials) = load()?;
+        crate::labels::configure(settings.labels.clone());
         (settings.plan.check()).map_err(|error| settings.file.locate(error))?;
         if self.check {
             log::info!("the settings are valid");
@@ -47,7 +50,7 @@ impl Run {
         let mut agent = started.inspect_err(|_| logging::set_structured(false))?;
         loop {
             tokio::select! {
-                ended = agent.session.ended() => return ended.map(|_| ExitCode::SUCCESS),
+                () = agent.session.fails() => break,
                 _ = interrupt.recv() => break,
                 _ = terminate.recv() => break,
                 _ = hangup.recv() => {

@@ -39,6 +39,9 @@ pub struct Snapshot {
     /// The state directory of the agent on this machine
     #[arg(long, value_name = "DIR", default_value = crate::state::DEFAULT_PATH)]
     state_dir: PathBuf,
+    /// The agent's file of settings, for its label rules alone
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// A command to run and profile, with its children
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -54,6 +57,9 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub async fn execute(self) -> Result<ExitCode> {
+        self.config
+            .as_deref()
+            .map_or(Ok(()), super::run::configure_labels)?;
         let scope = self.scope.scope(!self.command.is_empty());
         if self.since.is_given() {
             return self.since.execute(&scope, &self.output, self.state_dir);
@@ -74,6 +80,7 @@ impl Snapshot {
             sampling.trace = TraceMode::On;
         }
         crate::image::Kernel::prepare();
+        let _loan = super::beside::borrow_trace(&self.state_dir, &sampling);
         let mut capture = Capture::open(&scope, &sampling)?;
         let (start, started) = (SystemTime::now(), Instant::now());
         let mut child = launch(&self.command, &mut capture, &report)?;

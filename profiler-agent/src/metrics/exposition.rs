@@ -14,6 +14,7 @@ use prometheus::{Registry, TextEncoder};
 use super::Metrics;
 use super::scrapers::Scrapers;
 use super::top::{EXPIRY, MEMORY};
+use super::workloads::WorkloadLabels;
 
 /// By name. Each has its description, without series, and those by their labels' values.
 type Carried = BTreeMap<String, (MetricFamily, BTreeMap<Vec<String>, Series>)>;
@@ -31,13 +32,14 @@ pub struct Exposition {
     max_series: usize,
     carried: Carried,
     scrapers: Scrapers,
+    pub labels: WorkloadLabels,
 }
 
 impl Metrics {
-    /// Also serves what is in `lasting`. There is room for `max_series` in all.
-    pub fn serve_with(&mut self, lasting: &Registry, max_series: usize) {
-        self.exposition.lasting = lasting.clone();
-        self.exposition.max_series = max_series;
+    /// Also serves what is in `lasting`, and so will those that take over.
+    pub fn serve_with(&mut self, lasting: Registry) {
+        debug_assert!(count_series(&lasting.gather()) <= Exposition::SERIES);
+        self.exposition.lasting = lasting;
     }
 
     /// Goes on with `next`, from the values that these have reached.
@@ -55,12 +57,24 @@ impl Metrics {
             let (_, known) = entry.or_insert((family, BTreeMap::new()));
             known.extend(series.map(|reached| (labels(&reached), Series { reached, seen: now })));
         }
-        self.exposition.carried = last.exposition.carried;
-        self.exposition.scrapers = last.exposition.scrapers;
+        self.exposition = Exposition {
+            max_series: self.exposition.max_series,
+            ..last.exposition
+        };
     }
 }
 
 impl Exposition {
+    /// The room for the lasting series: those of HTTP, reloads, history and both exporters.
+    pub const SERIES: usize = 30;
+
+    pub fn new(max_series: usize) -> Self {
+        Self {
+            max_series,
+            ..Self::default()
+        }
+    }
+
     pub fn render(
         &mut self,
         mut families: Vec<MetricFamily>,
@@ -74,6 +88,8 @@ impl Exposition {
             self.scrapers
                 .introduce_new_series(scraper, &mut families, now);
         }
+        // Last, because a series stays the same one when its workload's labels change.
+        self.labels.add_to(&mut families);
         Ok(TextEncoder::new().encode_to_string(&families)?)
     }
 
@@ -119,7 +135,7 @@ impl Exposition {
 }
 
 /// The lines that `families` take in a scrape.
-pub fn count_series(families: &[MetricFamily]) -> usize {
+fn count_series(families: &[MetricFamily]) -> usize {
     let metrics = families.iter().flat_map(MetricFamily::get_metric);
     metrics.map(width).sum()
 }

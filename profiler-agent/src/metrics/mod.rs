@@ -16,8 +16,6 @@ use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use prometheus::{Counter, CounterVec, Opts, Registry};
 
-pub use exposition::count_series;
-
 use crate::capture::{Lbr, Sampling, Status};
 use crate::profile::Profile;
 use durations::Durations;
@@ -25,7 +23,6 @@ use exposition::Exposition;
 use health::Health;
 use lbr::LbrMetrics;
 use top::Top;
-use workloads::WorkloadLabels;
 
 /// Longer names are cut in labels.
 const MAX_LABEL_CHARS: usize = 200;
@@ -46,7 +43,6 @@ pub struct Metrics {
     /// How much of a sample's period makes one unit of its metrics.
     periods_per_unit: f64,
     exposition: Exposition,
-    labels: WorkloadLabels,
 }
 
 impl Metrics {
@@ -62,7 +58,7 @@ impl Metrics {
     }
 
     fn least(watched: &[String]) -> usize {
-        Health::SERIES + watched.len() + MIN_RANKED_SERIES
+        Health::SERIES + Exposition::SERIES + watched.len() + MIN_RANKED_SERIES
     }
 
     /// Shares out `max_series`. Trace gets a part only if the agent `may_trace`.
@@ -81,7 +77,8 @@ impl Metrics {
         };
         let (by_workload, by_function) = (&["workload"], &["workload", "function"]);
         let for_durations = Durations::room(max_series, Self::least(watched), watched, may_trace)?;
-        let ranked = max_series - Health::SERIES - watched.len() - for_durations;
+        let ranked =
+            max_series - Health::SERIES - Exposition::SERIES - watched.len() - for_durations;
         let share = |percent: usize| ranked * percent / 100;
 
         // Other events than the clock say nothing of time, so they get names of their own.
@@ -154,8 +151,7 @@ impl Metrics {
             watched,
             periods_per_unit: if event.counts_time() { 1e9 } else { 1.0 },
             registry,
-            exposition: Exposition::default(),
-            labels: WorkloadLabels::default(),
+            exposition: Exposition::new(max_series),
         })
     }
 
@@ -211,7 +207,7 @@ impl Metrics {
         if let Some(lbr) = &mut self.lbr {
             lbr.update(profile, status, function, now);
         }
-        self.labels.update(profile, now);
+        self.exposition.labels.update(profile, now);
         self.update_watched(profile);
         self.durations.iter().for_each(|it| it.update(profile));
         self.health.update(&profile.totals, status);
@@ -219,9 +215,7 @@ impl Metrics {
 
     /// The text exposition format. A `scraper` is the address of a client that will work out rates.
     pub fn render(&mut self, scraper: Option<IpAddr>, now: Instant) -> Result<String> {
-        let mut families = self.registry.gather();
-        self.labels.add_to(&mut families);
-        self.exposition.render(families, scraper, now)
+        self.exposition.render(self.registry.gather(), scraper, now)
     }
 
     fn update_watched(&mut self, profile: &Profile) {

@@ -24,6 +24,7 @@ pub const DEFAULT_PATH: &str = "/var/lib/profiler-agent";
 const LOCK: &str = "lock";
 const SOCKET: &str = "agent.sock";
 const TOKEN: &str = "token";
+const OWN_NAMES: [&str; 5] = [LOCK, SOCKET, TOKEN, "history", "captures"];
 
 /// A state directory that this process holds against other agents.
 pub struct StateDir {
@@ -112,11 +113,13 @@ fn make_private(folder: &File, path: &Path) -> Result<()> {
         return Ok(());
     }
     let is_unused = || -> io::Result<bool> {
-        let names = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name()));
-        let names = names.collect::<io::Result<Vec<_>>>()?;
-        let was_ours = names.contains(&LOCK.into()) && names.contains(&"history".into());
-        Ok(names.iter().all(|name| name == "lost+found")
-            || was_ours && !mode.intersects(Mode::WGRP | Mode::WOTH))
+        // What is there cannot be trusted if others could have put it there.
+        let is_guarded = !mode.intersects(Mode::WGRP | Mode::WOTH);
+        fs::read_dir(path)?.try_fold(true, |so_far, entry| {
+            let name = entry?.file_name();
+            let is_ours = is_guarded && OWN_NAMES.iter().any(|&own| name == own);
+            Ok(so_far && (is_ours || name == "lost+found"))
+        })
     };
     if !mode.contains(Mode::SVTX) && is_unused()? {
         folder.set_permissions(Permissions::from_mode(0o700))?;

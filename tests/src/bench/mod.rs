@@ -6,6 +6,7 @@ mod history;
 pub mod perf_data;
 mod pt_decode;
 pub mod sampling;
+mod scrape;
 mod spe;
 
 use std::num::NonZeroUsize;
@@ -30,6 +31,11 @@ pub const BENCHMARKS: &[Benchmark] = &[
         name: "sampling",
         about: "`snapshot` beside `perf record --call-graph dwarf` and `perf script`, one round",
         run: sampling::run,
+    },
+    Benchmark {
+        name: "scrape",
+        about: "Scrapes of `run` while 1,000 workloads come and go, beside /healthz, one round",
+        run: scrape::run,
     },
     Benchmark {
         name: "pt-decode",

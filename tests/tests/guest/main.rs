@@ -8,6 +8,7 @@ mod perf;
 mod perf_output;
 mod scope;
 mod self_test;
+mod service;
 mod sharing;
 mod stacks;
 mod trace;

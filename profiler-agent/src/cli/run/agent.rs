@@ -10,11 +10,15 @@ use tokio::sync::watch;
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::consumers::Consumers;
+use super::exporters::{Exporters, Feed};
 use super::neighbours::Neighbours;
 use super::reloads::Reloads;
 use super::session::{Opened, Session};
 use super::settings::{Credentials, Settings};
+use crate::capture::TraceLoan;
+use crate::history::{self, History};
 use crate::http::{Access, Observed, Routes, Server};
+use crate::labels;
 use crate::metrics::Metrics;
 use crate::state::StateDir;
 use crate::text::printable;
@@ -23,20 +27,21 @@ pub struct Agent {
     pub session: Session,
     settings: Settings,
     consumers: Arc<Consumers>,
+    exporters: Exporters,
     neighbours: Neighbours,
     access: watch::Sender<Access>,
-    /// The metrics that no reload replaces.
-    registry: Registry,
     reloads: Reloads,
     server: JoinHandle<std::convert::Infallible>,
     state: StateDir,
 }
 
-/// New settings that nothing can refuse any more.
+/// What new settings need, made ready. Nothing can refuse them any more.
 struct Change {
-    settings: Settings,
     access: Access,
-    capture: Option<(Opened, Metrics)>,
+    /// If the exporters change.
+    feed: Option<Option<Feed>>,
+    /// With the loan that keeps the old capture off the trace PMU until it has ended.
+    capture: Option<((Opened, Metrics), Option<TraceLoan>)>,
 }
 
 impl Agent {
@@ -49,41 +54,41 @@ impl Agent {
         let state = StateDir::open(&settings.state_dir).map_err(locate)?;
         let socket = UnixListener::from_std(state.listen()?)?;
         let access = credentials.access(&state)?;
-        let scheme = if access.tls.is_some() {
-            "https"
-        } else {
-            "http"
-        };
-        let (access, registry) = (watch::Sender::new(access), Registry::new());
-        let server = Server::new(access.subscribe(), &registry)?;
-        let reloads = Reloads::new(&registry)?;
+        let scheme = access.tls.as_ref().map_or("http", |_| "https");
+
+        // The metrics that no reload replaces.
+        let (access, lasting) = (watch::Sender::new(access), Registry::new());
+        let server = Server::new(access.subscribe(), &lasting)?;
+        let reloads = Reloads::new(&lasting)?;
+        let exporters = Exporters::new(&lasting)?;
+        let feed = exporters.start(&settings.push)?;
 
         crate::image::Kernel::prepare();
         crate::image::debuginfod::start_background().context("starting debuginfod's thread")?;
-        let (opened, metrics) = Opened::new(&settings.plan, &registry).map_err(locate)?;
+        let (opened, mut metrics) = Opened::new(&settings.plan).map_err(locate)?;
+        let history = History::start(state.path(), settings.history)?;
+        (history.collectors().into_iter()).try_for_each(|collector| lasting.register(collector))?;
+        metrics.serve_with(lasting);
         let observed = Arc::new(Observed::new(metrics));
-        let consumers = Arc::new(Consumers {
-            observed: Arc::clone(&observed),
-        });
+        let neighbours = Neighbours::new(settings.allows_probes, opened.control.clone());
+        let routes = Routes {
+            open: history::page(),
+            protected: history::routes(Arc::clone(&history)),
+            local: neighbours.routes(),
+        };
+        let consumers = Arc::new(Consumers::new(Arc::clone(&observed), history, feed));
         let session = opened.run(&settings.plan, Arc::clone(&consumers), None);
 
-        let neighbours = Neighbours::new(settings.allows_probes);
-        let routes = Routes {
-            local: neighbours.routes(),
-            ..Routes::default()
-        };
-        log::info!(
-            "serving metrics at {scheme}://{}/metrics",
-            tcp.local_addr()?
-        );
+        let address = tcp.local_addr()?;
+        log::info!("serving metrics at {scheme}://{address}/metrics");
         Ok(Self {
             server: tokio::spawn(server.serve((tcp, socket), observed, routes)),
             session,
             settings,
             consumers,
+            exporters,
             neighbours,
             access,
-            registry,
             reloads,
             state,
         })
@@ -91,63 +96,66 @@ impl Agent {
 
     /// Applies all of `loaded`, or none of it. It fails only if the agent cannot go on.
     pub async fn reload(&mut self, loaded: Result<(Settings, Credentials)>) -> Result<()> {
-        let change = match self.prepare(loaded).await {
-            Ok(change) => change,
-            Err(error) => {
-                self.reloads.refused(&error);
-                return Ok(());
-            }
+        let error = match loaded {
+            Ok((settings, credentials)) => match self.prepare(&settings, credentials).await {
+                Ok(change) => return self.apply(settings, change).await,
+                Err(error) => settings.file.locate(error),
+            },
+            Err(error) => error,
         };
-        if let Some((opened, metrics)) = change.capture {
-            // The new capture's samples wait in its queue meanwhile.
-            let end = self.session.stop().await?;
-            (self.consumers.observed).update(|last| last.hand_over(metrics, Instant::now()));
-            self.session = opened.run(
-                &change.settings.plan,
-                Arc::clone(&self.consumers),
-                Some(end),
-            );
-        }
-        self.neighbours.allow_probes(change.settings.allows_probes);
-        self.access.send_replace(change.access);
-        self.settings = change.settings;
-        self.reloads.applied();
+        labels::configure(self.settings.labels.clone());
+        self.reloads.refused(&error);
         Ok(())
     }
 
-    /// Passes on what has been sampled, and lets go of the state directory.
+    /// Stores and sends what has been sampled, and lets go of the state directory.
     pub async fn stop(mut self) -> Result<()> {
         let stopped = self.session.stop().await;
         self.server.abort();
+        self.consumers.finish();
         stopped.map(drop)
     }
 
-    async fn prepare(&self, loaded: Result<(Settings, Credentials)>) -> Result<Change> {
-        let (settings, credentials) = loaded?;
-        let prepared = async {
-            ensure!(
-                settings.listen == self.settings.listen,
-                "a new --listen needs a restart"
-            );
-            ensure!(
-                settings.state_dir == self.settings.state_dir,
-                "a new --state-dir needs a restart"
-            );
-            let access = credentials.access(&self.state)?;
-            if settings.plan.is_like(&self.settings.plan) {
-                return Ok((access, None));
-            }
-            let (plan, registry) = (settings.plan.clone(), self.registry.clone());
-            let capture = spawn_blocking(move || Opened::new(&plan, &registry)).await??;
-            Ok((access, Some(capture)))
+    async fn prepare(&self, new: &Settings, credentials: Credentials) -> Result<Change> {
+        let old = &self.settings;
+        ensure!(new.listen == old.listen, "a new --listen needs a restart");
+        ensure!(
+            new.state_dir == old.state_dir,
+            "a new --state-dir needs a restart"
+        );
+        let mut change = Change {
+            access: credentials.access(&self.state)?,
+            feed: None,
+            capture: None,
         };
-        let (access, capture) = prepared
-            .await
-            .map_err(|error| settings.file.locate(error))?;
-        Ok(Change {
-            settings,
-            access,
-            capture,
-        })
+        if new.push != old.push {
+            change.feed = Some(self.exporters.start(&new.push)?);
+        }
+        // A scope by label is resolved as its capture opens.
+        labels::configure(new.labels.clone());
+        if !new.plan.is_like(&old.plan) {
+            let (plan, loan) = (new.plan.clone(), self.neighbours.borrow_trace().await);
+            change.capture = Some((spawn_blocking(move || Opened::new(&plan)).await??, loan));
+        }
+        Ok(change)
+    }
+
+    async fn apply(&mut self, settings: Settings, change: Change) -> Result<()> {
+        if let Some(((opened, metrics), _loan)) = change.capture {
+            self.neighbours.follow(opened.control.clone());
+            // The new capture's samples wait in its queue meanwhile.
+            let end = self.session.stop().await?;
+            (self.consumers.observed).update(|last| last.hand_over(metrics, Instant::now()));
+            self.session = opened.run(&settings.plan, Arc::clone(&self.consumers), Some(end));
+        }
+        if let Some(feed) = change.feed {
+            self.consumers.push_to(feed);
+        }
+        self.consumers.history.configure(settings.history);
+        self.neighbours.allow_probes(settings.allows_probes);
+        self.access.send_replace(change.access);
+        self.settings = settings;
+        self.reloads.applied();
+        Ok(())
     }
 }

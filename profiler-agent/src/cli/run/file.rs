@@ -15,9 +15,10 @@ use toml::de::{DeString, DeTable, DeValue, ValueDeserializer};
 
 use super::flags::Flags;
 use super::source::{Source, closest};
+use crate::{labels, push};
 
 /// The sections that no flag stands for.
-const OWN_SECTIONS: [&str; 0] = [];
+const OWN_SECTIONS: [&str; 2] = ["labels", "push"];
 /// The section that is repeated for each `--when`.
 const TRIGGER: &str = "trigger";
 
@@ -68,32 +69,50 @@ impl File {
         Ok(Flags::from_arg_matches(&matches)?)
     }
 
-    /// One of [`OWN_SECTIONS`].
-    #[expect(dead_code, reason = "no section has settings of its own yet")]
-    pub fn section<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
+    pub fn labels(&self) -> Result<labels::Settings> {
+        self.section("labels")
+    }
+
+    pub fn push(&self) -> Result<push::Settings> {
+        let mut push: push::Settings = self.section("push")?;
+        let exporters = push.otlp.iter_mut().chain(&mut push.pyroscope);
+        for path in exporters.filter_map(|exporter| exporter.headers_file.as_mut()) {
+            *path = self.source.resolve(&path);
+        }
+        Ok(push)
+    }
+
+    fn section<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
         let value = parse(&self.source)?.remove(name);
         let section = value.map(|value| T::deserialize(ValueDeserializer::from(value)));
         (section.unwrap_or_else(|| Ok(T::default()))).map_err(|error| self.source.explain(&error))
     }
 
-    /// Gives an error that names a flag the line of the key that stood for it.
+    /// Gives an error that names a flag, or else a value, the line of the key that it came from.
     pub fn locate(&self, error: Error) -> Error {
         let text = format!("{error:#}");
-        let mut named = text.split("--").skip(1).map(|rest| {
-            let mut words = rest.split(|letter: char| !letter.is_alphanumeric() && letter != '-');
-            words.next().unwrap_or_default()
+        let position = |phrase: &str| {
+            let is_apart = |next: Option<char>| next.is_none_or(|next| " :;,'\"`".contains(next));
+            let mut starts = text.match_indices(phrase).map(|(start, _)| start);
+            starts.find(|&start| {
+                is_apart(text[..start].chars().next_back())
+                    && is_apart(text[start + phrase.len()..].chars().next())
+            })
+        };
+        let mentioned = self.settings.iter().filter_map(|setting| {
+            let word = setting.word.to_string_lossy();
+            let (flag, value) = word.split_once('=').unwrap_or((&word, "0"));
+            match (position(flag), position(value)) {
+                (Some(flag), value) => Some(((flag, value.is_none()), setting)),
+                // A number may be there by chance.
+                (None, Some(_)) if value.parse::<f64>().is_err() => {
+                    Some(((usize::MAX, false), setting))
+                }
+                _ => None,
+            }
         });
-        let found = named.find_map(|long| {
-            let mut settings = self.settings.iter().filter(|setting| setting.long == long);
-            let is_quoted = |setting: &&Setting| {
-                let word = setting.word.to_string_lossy();
-                word.split_once('=')
-                    .is_some_and(|(_, value)| text.contains(value))
-            };
-            settings.clone().find(is_quoted).or_else(|| settings.next())
-        });
-        match found {
-            Some(setting) => self.source.error(setting.span.clone(), text),
+        match mentioned.min_by_key(|&(rank, _)| rank) {
+            Some((_, setting)) => self.source.error(setting.span.clone(), text),
             None => error,
         }
     }

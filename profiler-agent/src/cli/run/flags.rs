@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args};
 
-use crate::cli::args::{SamplingArgs, ScopeArgs, duration};
-use crate::state;
+use crate::cli::args::{SamplingArgs, ScopeArgs};
+use crate::units::{bytes, duration};
+use crate::{history, state};
 
 #[derive(Args)]
 pub struct Flags {
@@ -67,6 +68,42 @@ pub struct LimitFlags {
     /// The most series that /metrics has
     #[arg(long, value_name = "N", default_value_t = 500)]
     pub max_series: usize,
+    /// How long profiles are kept; with 0, none is written [default: 72h]
+    #[arg(long, value_name = "TIME", value_parser = retention)]
+    retention: Option<Duration>,
+    /// The most that they take on disk [default: 2G]
+    #[arg(long, value_name = "BYTES", value_parser = disk_space)]
+    history_size: Option<u64>,
+    /// The same for the captures of triggers [default: 256M]
+    #[arg(long, value_name = "BYTES", value_parser = disk_space)]
+    captures_size: Option<u64>,
+}
+
+impl LimitFlags {
+    pub fn history(&self) -> history::Settings {
+        let default = history::Settings::default();
+        history::Settings {
+            retention: self.retention.unwrap_or(default.retention),
+            max_bytes: self.history_size.unwrap_or(default.max_bytes),
+            max_capture_bytes: self.captures_size.unwrap_or(default.max_capture_bytes),
+        }
+    }
+}
+
+/// A bare number would be seconds, and whoever meant hours or days would lose their history.
+fn retention(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text.trim())
+        .map_err(|_| "expected 0, or a time with its unit, such as 72h".to_owned())
+}
+
+/// Likewise, a few bytes were meant as MiB or GiB.
+fn disk_space(text: &str) -> Result<u64, String> {
+    match bytes(text)? {
+        size if size < 64 << 10 => {
+            Err("the least is 64K; give a unit, as in 500M or 2G".to_owned())
+        }
+        size => Ok(size),
+    }
 }
 
 /// Fills in the host of `:9747` and `9747`.

@@ -1,18 +1,19 @@
 //! One capture, and the worker that cuts it into slices. A reload that changes the plan starts another.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use prometheus::Registry;
+use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::consumers::Consumers;
 use super::settings::Plan;
-use crate::capture::{Capture, Status, Stopper, Stream};
+use crate::capture::{Capture, Control, Status, Stopper, Stream};
 use crate::cli::stop::pids_end;
 use crate::image::Source;
-use crate::metrics::{Metrics, count_series};
+use crate::metrics::Metrics;
 use crate::profile::{Builder, Listeners, Slice};
 use crate::unwind::Store;
 
@@ -21,6 +22,7 @@ const TICK: Duration = Duration::from_millis(500);
 
 /// A capture whose samples wait in its queue.
 pub struct Opened {
+    pub control: Control,
     stream: Stream,
     stopper: Stopper,
     store: Store,
@@ -28,24 +30,24 @@ pub struct Opened {
 }
 
 impl Opened {
-    /// Starts sampling. The metrics leave room for those of `lasting`.
-    pub fn new(plan: &Plan, lasting: &Registry) -> Result<(Self, Metrics)> {
+    /// Starts sampling.
+    pub fn new(plan: &Plan) -> Result<(Self, Metrics)> {
         let capture = Capture::open(&plan.scope, &plan.sampling)?;
         let start = SystemTime::now();
         if let Some(reason) = capture.fallback_reason() {
             log::info!("unwinding every stack in the agent, which costs more: {reason:#}");
         }
         let store = Store::new(capture.tables()?)?;
-        let mut metrics = Metrics::new(
-            plan.max_series
-                .saturating_sub(count_series(&lasting.gather())),
+        let metrics = Metrics::new(
+            plan.max_series,
             &plan.watched,
             &plan.sampling,
             capture.may_trace(),
         )?;
-        metrics.serve_with(lasting, plan.max_series);
+        let control = capture.control();
         let (stream, stopper) = capture.stream(TICK)?;
         let opened = Self {
+            control,
             stream,
             stopper,
             store,
@@ -57,10 +59,23 @@ impl Opened {
     /// Starts the worker. Its first slice begins where that of the session before ended.
     pub fn run(self, plan: &Plan, consumers: Arc<Consumers>, after: Option<SystemTime>) -> Session {
         let (start, scope) = (after.unwrap_or(self.start), plan.scope.clone());
-        let work = move || slice(self.stream, self.store, &consumers, start);
+        let watched = plan.watched.clone();
+        let (alive, working) = mpsc::channel(1);
+        let work = move || {
+            let _alive = alive;
+            let listeners = Listeners {
+                timeline: true,
+                watched: &watched,
+                ..Listeners::default()
+            };
+            let mut builder = Builder::new(Source::Live, self.store, listeners);
+            builder.keep_traced_calls(false);
+            slice(self.stream, builder, &consumers, start)
+        };
         Session {
             stopper: Some(self.stopper),
             worker: tokio::task::spawn_blocking(work),
+            working,
             watcher: tokio::spawn(async move {
                 pids_end(&scope, Duration::from_secs(5)).await;
                 log::warn!(
@@ -74,34 +89,31 @@ impl Opened {
 pub struct Session {
     stopper: Option<Stopper>,
     worker: JoinHandle<Result<SystemTime>>,
+    /// Closed when the worker ends.
+    working: mpsc::Receiver<Infallible>,
     watcher: JoinHandle<()>,
 }
 
 impl Session {
-    /// Waits for the worker, which ends by itself only if it fails. Returns the end of its last slice.
-    pub async fn ended(&mut self) -> Result<SystemTime> {
-        (&mut self.worker).await?
+    /// Waits for a worker that ends by itself. [`Self::stop`] then says why.
+    pub async fn fails(&mut self) {
+        self.working.recv().await;
     }
 
-    /// Ends the capture, and waits until its last sample has reached the consumers.
+    /// Ends the capture, and waits until its last slice has reached the consumers. Returns that one's end.
     pub async fn stop(&mut self) -> Result<SystemTime> {
         self.stopper = None;
         self.watcher.abort();
-        self.ended().await
+        (&mut self.worker).await?
     }
 }
 
 fn slice(
     mut stream: Stream,
-    store: Store,
+    mut builder: Builder,
     consumers: &Consumers,
     mut start: SystemTime,
 ) -> Result<SystemTime> {
-    let listeners = Listeners {
-        timeline: true,
-        ..Listeners::default()
-    };
-    let mut builder = Builder::new(Source::Live, store, listeners);
     let mut cut = |builder: &mut Builder, status: &Status| {
         let end = SystemTime::now();
         let slice = Slice {

@@ -1,16 +1,17 @@
 //! All that `run` is told, checked as far as that goes without starting.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
 use super::file::File;
-use super::flags::{Flags, HttpFlags};
+use super::flags::HttpFlags;
 use crate::capture::{Capture, Sampling, Scope, TraceWindows};
 use crate::http::{Access, Tls};
 use crate::metrics::Metrics;
 use crate::state::{StateDir, Token};
+use crate::{history, labels, push};
 
 /// What a capture and its metrics are made from.
 #[derive(Clone, Debug)]
@@ -24,6 +25,11 @@ pub struct Plan {
 impl Plan {
     pub fn is_like(&self, other: &Self) -> bool {
         format!("{self:?}") == format!("{other:?}")
+    }
+
+    /// Fails if the scope names what is not there, or the sampling is out of range.
+    pub fn check(&self) -> Result<()> {
+        Capture::check(&self.scope, &self.sampling)
     }
 }
 
@@ -64,49 +70,55 @@ pub struct Settings {
     pub state_dir: PathBuf,
     pub allows_probes: bool,
     pub plan: Plan,
+    pub history: history::Settings,
+    pub labels: labels::Settings,
+    pub push: push::Settings,
     /// For the lines of errors that show later.
     pub file: File,
 }
 
 impl Settings {
     /// Reads `config`, with the `arguments` of `run` over it.
-    pub fn load(config: Option<&PathBuf>, arguments: &[OsString]) -> Result<(Self, Credentials)> {
-        let mut file = config.map_or_else(|| Ok(File::default()), |path| File::read(path))?;
+    pub fn load(config: Option<&Path>, arguments: &[OsString]) -> Result<(Self, Credentials)> {
+        let mut file = config.map_or_else(|| Ok(File::default()), File::read)?;
         let flags = file.under(arguments)?;
-        let (listen, state_dir, allows_probes) =
-            (flags.listen.clone(), flags.state_dir.clone(), flags.probes);
-        let credentials = Credentials::read(&flags.http).map_err(|error| file.locate(error))?;
-        let plan = plan(flags).map_err(|error| file.locate(error))?;
+        let windows = TraceWindows {
+            length: flags.trace_window,
+            period: flags.trace_period,
+        };
+        let demangled = |name: &String| crate::image::demangle(name.trim().as_bytes()).to_string();
         let settings = Self {
-            listen,
-            state_dir,
-            allows_probes,
-            plan,
+            listen: flags.listen,
+            state_dir: flags.state_dir,
+            allows_probes: flags.probes,
+            plan: Plan {
+                scope: flags.scope.scope(false),
+                sampling: flags.sampling.sampling(Some(windows)),
+                watched: flags.watch.iter().map(demangled).collect(),
+                max_series: flags.limits.max_series,
+            },
+            history: flags.limits.history(),
+            labels: file.labels()?,
+            push: file.push()?,
             file,
         };
-        Ok((settings, credentials))
+        match settings
+            .check()
+            .and_then(|()| Credentials::read(&flags.http))
+        {
+            Ok(credentials) => Ok((settings, credentials)),
+            Err(error) => Err(settings.file.locate(error)),
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        Metrics::check(self.plan.max_series, &self.plan.watched)?;
+        self.labels.check(&self.plan.scope.labels)?;
+        self.push.check()
     }
 }
 
-fn plan(flags: Flags) -> Result<Plan> {
-    let windows = TraceWindows {
-        length: flags.trace_window,
-        period: flags.trace_period,
-    };
-    let demangled = |name: &String| crate::image::demangle(name.trim().as_bytes()).to_string();
-    let plan = Plan {
-        scope: flags.scope.scope(false),
-        sampling: flags.sampling.sampling(Some(windows)),
-        watched: flags.watch.iter().map(demangled).collect(),
-        max_series: flags.limits.max_series,
-    };
-    Metrics::check(plan.max_series, &plan.watched)?;
-    Ok(plan)
-}
-
-impl Plan {
-    /// Fails if the scope names what is not there, or the sampling is out of range.
-    pub fn check(&self) -> Result<()> {
-        Capture::check(&self.scope, &self.sampling)
-    }
+/// Takes the label rules of an agent's file, for a command that needs nothing else of it.
+pub fn configure_labels(config: &Path) -> Result<()> {
+    File::read(config)?.labels().map(labels::configure)
 }

@@ -68,12 +68,6 @@ impl Source {
                 "; use straight quotes".to_owned()
             }
             None if line.contains('\u{a0}') => "; the line has a no-break space".to_owned(),
-            None if message.contains("invalid float")
-                || message.contains("invalid integer")
-                || message.contains(" number") =>
-            {
-                "; a value with a unit goes in quotes, as in \"10s\"".to_owned()
-            }
             None => String::new(),
         };
         self.error(span, format_args!("{message}{hint}"))
