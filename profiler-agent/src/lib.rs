@@ -17,7 +17,6 @@ pub mod image;
 
 pub mod labels;
 
-pub mod capture;
 pub mod perf_data;
 
 pub mod process;
@@ -29,6 +28,8 @@ pub mod unwind;
 
 pub mod lbr;
 pub mod probe;
+
+pub mod capture;
 
 pub mod profile;
 

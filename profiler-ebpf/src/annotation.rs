@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::filter::Comm;
+use crate::wait::Times;
 
 /// The most kernel frames: the default of `kernel.perf_event_max_stack`.
 pub const MAX_KERNEL_FRAMES: usize = 127;
@@ -38,6 +39,56 @@ pub struct Annotation {
     pub user_frames: u16,
     /// Why the user stack ends there: an [`End`](crate::unwind::End).
     pub end: u32,
+    /// What the record is, if it is not a sample of the profile.
+    pub mark: Mark,
+}
+
+/// Why a record was written.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::CheckedBitPattern)]
+pub enum Occasion {
+    /// The sampled event overflowed.
+    Sample,
+    /// The fast clock found a thread inside a probed call.
+    InCall,
+    /// A call that took `period` has ended, at the `CLOCK_MONOTONIC` in the first of `times`.
+    SlowCall,
+    /// A thread leaves its CPU. `times` are of earlier waits that this stack stands for.
+    WaitBegins,
+    /// A system call returns. `times` are of waits that this stack stands for.
+    Waited,
+    /// The wait of `thread` has ended, and took `times`. From here on, records have no stack.
+    WaitEnds,
+    /// `strand` has left its probed calls.
+    CallsLeft,
+    /// A process of the scope has run.
+    ProcessRan,
+    /// A probed call has jumped away, and will return to the address in `strand`.
+    TailCall,
+}
+
+/// What triggers and waits add to a record.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Mark {
+    /// An [`Occasion`].
+    pub occasion: u8,
+    /// The trigger's slot.
+    pub trigger: u8,
+    /// The index into `times` of the state in which a wait begins.
+    pub state: u8,
+    /// Not zero if a wait belongs in the profile, and not only in a capture.
+    pub is_profiled: u8,
+    /// The system call that waits, or a negative number.
+    pub syscall: i32,
+    /// The thread's global ID.
+    pub thread: u32,
+    /// Its real user ID.
+    pub uid: u32,
+    /// The thread or goroutine that is inside a probed call, or 0.
+    pub strand: u64,
+    /// Nanoseconds of waiting.
+    pub times: Times,
 }
 
 impl Annotation {

@@ -1,8 +1,8 @@
 //! Per-CPU state, in an array that the agent maps: a map system call would make the kernel drop
 //! that CPU's samples, uncounted.
 
-/// The words of one CPU's entry. Two cache lines, so that no two CPUs share one.
-pub type CpuState = [u64; 16];
+/// The words of one CPU's entry. Whole cache lines, so that no two CPUs share one.
+pub type CpuState = [u64; 32];
 
 /// The meaning of each word of a [`CpuState`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,12 @@ pub enum Word {
     TaskUntracked,
     /// `CLOCK_MONOTONIC` at the last context switch.
     SwitchedInNs,
-    /// Stacks that were handed to the agent.
-    Handovers,
+    /// Records of waits and probed calls for which there was no room.
+    MarkDropped,
+    /// Waits of threads for which the table had no room.
+    WaitUntracked,
+    /// The state of this CPU's [`Rate`](crate::wait::Rate) of stacks for waits.
+    WaitStacksDueNs,
+    /// Not zero if the running thread owes a stack when its system call returns.
+    OwesStack,
 }

@@ -9,5 +9,7 @@ pub mod filter;
 pub mod lineage;
 #[cfg(not(target_arch = "bpf"))]
 pub mod objects;
+pub mod trigger;
 pub mod unwind;
 pub mod verdict;
+pub mod wait;

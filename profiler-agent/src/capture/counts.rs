@@ -25,6 +25,10 @@ pub struct Counts {
     pub branch_stacks_lost: u64,
     /// Tasks of the scope that could not be followed, because there were too many.
     pub tasks_untracked: u64,
+    /// Records of waits and probed calls that were lost.
+    pub marks_lost: u64,
+    /// Waits that were not timed, because too many threads had some.
+    pub waits_untracked: u64,
     /// Records of process life that were lost.
     pub sideband_lost: u64,
 }

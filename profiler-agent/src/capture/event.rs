@@ -136,7 +136,7 @@ impl SampledEvent {
     }
 }
 
-fn max_sample_rate() -> Option<u32> {
+pub fn max_sample_rate() -> Option<u32> {
     fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate")
         .ok()?
         .trim()

@@ -21,6 +21,10 @@ pub fn explain_refusal(plan: &Plan, error: anyhow::Error) -> anyhow::Error {
             log::debug!("{error:#}");
             anyhow!("Linux {version} is too old to unwind in eBPF: it lacks bpf_loop")
         }
+        Ok(version) if plan.timing.waits() && version < KernelVersion::new(5, 15, 0) => {
+            log::debug!("{error:#}");
+            anyhow!("--off-cpu and --when need Linux 5.15 or later, and this is {version}")
+        }
         _ => error,
     }
 }

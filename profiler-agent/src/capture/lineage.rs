@@ -1,6 +1,7 @@
 //! Finds the threads of a scope that were running before the tracepoints could see them start.
 
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -62,6 +63,42 @@ pub fn walk(scope: &Scope, mut visit: impl FnMut(u32, Lineage) -> Result<()>) ->
         }
     }
     Ok(())
+}
+
+/// The running processes that are sure to pass the filter, which is known only of a scope of one kind.
+pub fn named_processes(scope: &Scope) -> HashSet<u32> {
+    let kinds = [
+        scope.pids.is_empty(),
+        scope.comms.is_empty(),
+        scope.cgroups.is_empty(),
+    ];
+    let mut pids = HashSet::default();
+    let is_narrowed = !scope.uids.is_empty()
+        || !scope.labels.is_empty()
+        || scope.command && scope.pids.is_empty();
+    if is_narrowed || kinds.iter().filter(|is_empty| !**is_empty).count() != 1 {
+        return pids;
+    }
+    let _ = walk(scope, |tid, _| {
+        pids.extend(Some(tid).filter(|&tid| is_main_thread(tid)));
+        Ok(())
+    });
+    for folder in scope
+        .cgroups
+        .iter()
+        .flat_map(|path| crate::cgroup::open(path))
+    {
+        let listed =
+            fs::read_to_string(format!("/proc/self/fd/{}/cgroup.procs", folder.as_raw_fd()));
+        pids.extend(
+            listed
+                .unwrap_or_default()
+                .lines()
+                .flat_map(str::parse::<u32>)
+                .filter(|&pid| pid != 0),
+        );
+    }
+    pids
 }
 
 /// Whether `/proc` lists the children of a thread (`CONFIG_PROC_CHILDREN`).

@@ -1,6 +1,8 @@
 //! Live capture: the eBPF programs, the perf events of every CPU, and the thread that drains them.
 
+mod arming;
 mod branches;
+mod btf;
 mod counts;
 mod event;
 mod format;
@@ -16,6 +18,7 @@ mod rings;
 mod scope;
 mod settings;
 mod stream;
+mod timing;
 mod trace_control;
 mod trace_copies;
 mod trace_group;
@@ -38,9 +41,11 @@ pub use reader::Stopper;
 pub use scope::Scope;
 pub use settings::{Sampling, TraceMode, TraceWindows, Unwinding};
 pub use stream::{Status, Stream};
+pub use timing::TriggerStatus;
 pub use trace_control::{Control, TraceLoan};
 pub use trace_pmu::TracePmu;
 
+use arming::Arming;
 use privileges::Limits;
 use program::Program;
 use rings::Rings;
@@ -54,6 +59,8 @@ pub struct Capture {
     rings: Rings,
     program: Program,
     limits: Limits,
+    /// It goes to the stream, whose records it needs.
+    arming: Option<Arming>,
 }
 
 impl Capture {
@@ -73,7 +80,29 @@ impl Capture {
         let rings = Rings::open(&mut program, sampling, tracer.snapshot_size())?;
         tracer.start(&mut program, &rings)?;
         rings.enable()?;
+        program.start_timing()?;
+        let arm = |timing| {
+            let probe = timing::Needs::of(sampling)
+                .probes
+                .then(|| program.fd("on_probe"));
+            let probe = probe
+                .transpose()?
+                .map(|fd| fd.try_clone_to_owned())
+                .transpose()?;
+            Arming::start(
+                scope,
+                sampling,
+                timing,
+                probe,
+                rings.fast_clocks(&program, sampling)?,
+            )
+        };
+        let timing = program
+            .timing
+            .clone()
+            .filter(|_| !sampling.triggers.is_empty());
         Ok(Self {
+            arming: timing.map(arm).transpose()?,
             tracer,
             rings,
             program,
@@ -104,9 +133,15 @@ impl Capture {
     /// Starts `command`, which is in the scope from its exec on. [`Scope::command`] must be set.
     pub fn launch(&mut self, command: &mut Command) -> Result<Child> {
         let name = command.get_program().to_owned();
-        let child = self
-            .program
-            .as_launcher(|| self.limits.restored(|| command.spawn()))?;
+        let prepare = self
+            .arming
+            .as_ref()
+            .and_then(|arming| Some(arming.preparer(find_program(&name)?)));
+        let spawn = || match prepare {
+            Some(prepare) => crate::sys::spawn_held(command, prepare),
+            None => command.spawn(),
+        };
+        let child = self.program.as_launcher(|| self.limits.restored(spawn))?;
         child.with_context(|| format!("cannot run {}", name.display()))
     }
 
@@ -114,4 +149,15 @@ impl Capture {
     pub fn stream(self, tick: Duration) -> Result<(Stream, Stopper)> {
         reader::spawn(self, tick)
     }
+}
+
+/// The file that `execvp` will run.
+fn find_program(name: &std::ffi::OsStr) -> Option<std::path::PathBuf> {
+    if name.as_encoded_bytes().contains(&b'/') {
+        return Some(name.into());
+    }
+    let path = std::env::var_os("PATH")?;
+    std::env::split_paths(&path)
+        .map(|folder| folder.join(name))
+        .find(|file| file.is_file())
 }

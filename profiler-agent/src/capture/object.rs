@@ -1,11 +1,15 @@
 //! Gets the eBPF object past the kernel's verifier.
 
 use anyhow::{Context, Result, anyhow};
-use aya::programs::{PerfEvent, ProgramError, RawTracePoint};
+use aya::programs::{PerfEvent, ProgramError, RawTracePoint, UProbe};
 use aya::{Ebpf, EbpfLoader};
 use profiler_ebpf::lineage::MAX_TASKS;
+use profiler_ebpf::trigger::{MAX_CALLS, MAX_TRIGGERS};
 use profiler_ebpf::unwind::tables;
 use profiler_ebpf::verdict;
+use profiler_ebpf::wait::MAX_THREADS;
+
+use super::timing::Needs;
 
 /// The programs that follow the life of tasks, with their tracepoints. Removal is attached before
 /// insertion. The first two also end the generations of the unwind tables.
@@ -24,15 +28,30 @@ pub struct Plan {
     pub seeds: Option<u32>,
     pub unwinds: bool,
     pub by_label: bool,
+    pub timing: Needs,
 }
 
 impl Plan {
-    pub fn sampler(&self) -> &'static str {
-        if self.unwinds {
-            "on_sample"
-        } else {
-            "on_sample_copy"
-        }
+    /// The name of the form of a program that suits where stacks are unwound.
+    pub fn form(&self, name: &str) -> String {
+        name.to_owned() + if self.unwinds { "" } else { "_copy" }
+    }
+
+    /// The programs that time calls and waits, with their tracepoints.
+    pub fn timing_programs(&self) -> impl Iterator<Item = (String, &'static str)> + use<> {
+        let plan = *self;
+        self.timing
+            .tracepoints()
+            .map(move |(name, event, takes_stacks)| {
+                (
+                    if takes_stacks {
+                        plan.form(name)
+                    } else {
+                        name.to_owned()
+                    },
+                    event,
+                )
+            })
     }
 
     pub fn task_programs(&self) -> &'static [(&'static str, &'static str)] {
@@ -47,6 +66,10 @@ impl Plan {
             .context("sampling is not supported on this architecture")?;
         // Room for a few whole stacks, and more on a machine where many CPUs can miss at once.
         let stack_bytes = (self.cpus.next_power_of_two() << 17).clamp(2 << 20, 8 << 20);
+        let (has_triggers, has_waits) = (self.timing.triggers(), self.timing.waits());
+        let only_if = |is_needed: bool, entries: u32| if is_needed { entries } else { 1 };
+        // Each CPU keeps up to 128 free entries of such a table to itself.
+        let calls = only_if(has_triggers, MAX_CALLS + 128 * self.cpus);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .map_max_entries("CPUS", self.cpus)
@@ -55,16 +78,35 @@ impl Plan {
             .map_max_entries("TABLES", if self.unwinds { tables::WORDS } else { 1 })
             .map_max_entries("STACKS", if self.unwinds { stack_bytes } else { 1 })
             .map_max_entries("VERDICTS", if self.by_label { verdict::WORDS } else { 1 })
+            .map_max_entries("SCRATCH", only_if(has_waits, 3))
+            .map_max_entries("WAITS", only_if(has_waits, MAX_THREADS))
+            .map_max_entries("CALLS", calls)
+            .map_max_entries("STRANDS", calls)
+            .map_max_entries(
+                "TALLIES",
+                only_if(has_triggers, self.cpus * MAX_TRIGGERS as u32),
+            )
             .load(object)
             .context("loading the eBPF object")?;
-        let sampler: &mut PerfEvent = program(&mut ebpf, self.sampler())?.try_into()?;
-        sampler.load().map_err(refusal(self.sampler()))?;
-        for name in self
-            .task_programs()
-            .iter()
-            .map(|(name, _)| *name)
-            .chain(["on_switch"])
+        for name in ["on_sample"]
+            .into_iter()
+            .chain(has_triggers.then_some("on_fast_sample"))
         {
+            let sampler: &mut PerfEvent = program(&mut ebpf, &self.form(name))?.try_into()?;
+            sampler.load().map_err(refusal(name))?;
+        }
+        if self.timing.probes {
+            let probe: &mut UProbe = program(&mut ebpf, &self.form("on_probe"))?.try_into()?;
+            probe.load().map_err(refusal("on_probe"))?;
+        }
+        let mut names: Vec<_> = self.timing_programs().map(|(name, _)| name).collect();
+        names.dedup();
+        names.extend(
+            self.task_programs()
+                .iter()
+                .map(|(name, _)| name.to_string()),
+        );
+        for name in names.iter().map(String::as_str).chain(["on_switch"]) {
             tracepoint(&mut ebpf, name)?.load().map_err(refusal(name))?;
         }
         Ok(ebpf)

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::kernel_support::{check_kernel_unwinding, explain_refusal};
 use super::object::{Plan, tracepoint};
+use super::timing::{Needs, Timing};
 use super::verdicts::Verdicts;
 use super::{Counts, Sampling, Scope, Unwinding, lineage};
 use crate::record::{NATIVE, address_mask};
@@ -58,6 +60,9 @@ pub struct Program {
     _verdicts: Option<Verdicts>,
     pub plain_outputs: Outputs,
     pub trace_outputs: Outputs,
+    pub note_outputs: Outputs,
+    /// Set if calls or waits are timed.
+    pub timing: Option<Arc<Timing>>,
 }
 
 impl Program {
@@ -75,6 +80,7 @@ impl Program {
             seeds: scope.needs_lineage().then_some(threads),
             unwinds: unwinding != Unwinding::Agent,
             by_label: !scope.labels.is_empty(),
+            timing: Needs::of(sampling),
         };
         let (mut ebpf, fallback_reason) = match plan
             .unwinds
@@ -84,7 +90,10 @@ impl Program {
         {
             Err(reason) if unwinding == Unwinding::Auto => {
                 plan.unwinds = false;
-                (plan.load()?, Some(reason))
+                (
+                    plan.load().map_err(|error| explain_refusal(&plan, error))?,
+                    Some(reason),
+                )
             }
             loaded => (loaded?, None),
         };
@@ -94,7 +103,11 @@ impl Program {
             ebpf.take_map(name)
                 .with_context(|| format!("the eBPF object has no map {name}"))
         };
+        let (settings, tallies) = (data(take("SETTINGS")?)?, data(take("TALLIES")?)?);
+        let timing = || Timing::new(settings.fd(), tallies.fd(), cpu_count, sampling);
         let mut program = Self {
+            timing: sampling.times_waits().then(timing).transpose()?,
+            note_outputs: Outputs(Map::HashMap(data(take("NOTE_OUTPUT")?)?).try_into()?),
             logger,
             plan,
             fallback_reason,
@@ -165,14 +178,26 @@ impl Program {
         pages
     }
 
-    /// The program for `PERF_EVENT_IOC_SET_BPF`.
-    pub fn sampler_fd(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self
-            .ebpf
-            .program(self.plan.sampler())
-            .context("the eBPF object has no sampler")?
-            .fd()?
-            .as_fd())
+    /// A program that takes stacks, in the form that was loaded.
+    pub fn fd(&self, name: &str) -> Result<BorrowedFd<'_>> {
+        let program = self.ebpf.program(&self.plan.form(name));
+        let program = program.with_context(|| format!("the eBPF object has no program {name}"))?;
+        Ok(program.fd()?.as_fd())
+    }
+
+    /// Starts to time calls and waits. The rings must be there.
+    pub fn start_timing(&mut self) -> Result<()> {
+        for (name, event) in self.plan.timing_programs() {
+            self.attach(&name, event)?;
+        }
+        Ok(())
+    }
+
+    fn attach(&mut self, name: &str, event: &str) -> Result<()> {
+        let attached = tracepoint(&mut self.ebpf, name)?.attach(event);
+        attached
+            .map(drop)
+            .with_context(|| format!("attaching to the tracepoint {event}"))
     }
 
     /// Notes the time of each context switch until the link is dropped.
@@ -244,14 +269,15 @@ impl Program {
             output_failed: sum(Word::OutputFailed),
             snapshots_dropped: sum(Word::SnapshotDropped),
             tasks_untracked: sum(Word::TaskUntracked),
+            marks_lost: sum(Word::MarkDropped),
+            waits_untracked: sum(Word::WaitUntracked),
             ..*counts
         };
     }
 
     fn follow_tasks(&mut self, scope: &Scope) -> Result<()> {
         for (name, event) in self.plan.task_programs() {
-            let attached = tracepoint(&mut self.ebpf, name)?.attach(event);
-            attached.with_context(|| format!("attaching to the tracepoint {event}"))?;
+            self.attach(name, event)?;
         }
         if !scope.pids.is_empty() && !lineage::can_list_children() {
             log::warn!(

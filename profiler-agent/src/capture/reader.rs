@@ -7,6 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use foldhash::HashMap;
 use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -30,12 +31,15 @@ struct Reader {
     counts: Counts,
     sideband_dropped: u64,
     copies_dropped: u64,
+    /// The slow calls that each CPU has captured.
+    captures: HashMap<u32, u64>,
 }
 
-pub fn spawn(capture: Capture, tick: Duration) -> Result<(Stream, Stopper)> {
+pub fn spawn(mut capture: Capture, tick: Duration) -> Result<(Stream, Stopper)> {
     let (stopped, stop) = std::io::pipe()?;
     let (batches, received) = mpsc::channel();
     let queued = Arc::new(AtomicUsize::new(0));
+    let arming = capture.arming.take();
     let has_branches = capture.rings.format.lbr.is_some();
     let reader = Reader {
         capture,
@@ -44,12 +48,13 @@ pub fn spawn(capture: Capture, tick: Duration) -> Result<(Stream, Stopper)> {
         counts: Counts::default(),
         sideband_dropped: 0,
         copies_dropped: 0,
+        captures: HashMap::default(),
     };
     let thread = std::thread::Builder::new()
         .name("rings".into())
         .spawn(move || reader.run(&stopped, tick))?;
     Ok((
-        Stream::new(received, queued, thread, has_branches),
+        Stream::new(received, queued, thread, has_branches, arming),
         Stopper(stop),
     ))
 }
@@ -77,6 +82,12 @@ impl Reader {
                 program,
                 ..
             } = &mut self.capture;
+            let timing = program.timing.clone();
+            for (cpu, count) in (0..).zip(timing.iter().flat_map(|it| it.captures_by_cpu())) {
+                if self.captures.insert(cpu, count).unwrap_or(0) != count {
+                    tracer.snapshot_now(cpu, program, rings);
+                }
+            }
             tracer.attend(program, rings);
             if now >= next_tick {
                 next_tick = now + tick;
@@ -158,6 +169,13 @@ impl Reader {
             status: Status {
                 counts: self.counts,
                 tracing: self.capture.tracer.is_tracing(),
+                triggers: self
+                    .capture
+                    .program
+                    .timing
+                    .as_ref()
+                    .map(|timing| timing.statuses())
+                    .unwrap_or_default(),
             },
             sideband_dropped: std::mem::take(&mut self.sideband_dropped),
             is_last,

@@ -6,13 +6,15 @@ use anyhow::{Context, Result, anyhow};
 use aya::programs::raw_trace_point::RawTracePointLink;
 use perf_event_open_sys::bindings::perf_event_attr as Attr;
 
-use super::event::CorePmus;
+use super::event::{CorePmus, max_sample_rate};
 use super::format::Format;
 use super::program::Program;
 use super::{Lbr, Sampling};
 use crate::record::Events;
 use crate::sys::{PerfEvent, Ring};
 
+/// Room for the bursts of waits and of samples within calls.
+const TIMING_RING_SIZE: usize = 512 << 10;
 const SIDEBAND_RING_SIZE: usize = 128 << 10;
 
 pub struct Cpu {
@@ -21,6 +23,8 @@ pub struct Cpu {
     pub samples: Ring,
     /// Sideband has a ring of its own, so that bulky samples cannot crowd it out.
     sideband: Ring,
+    /// The event for records without a stack, if there can be any.
+    notes: Option<PerfEvent>,
 }
 
 /// What one pass over the rings found.
@@ -54,6 +58,11 @@ impl Rings {
         let sample = format.with_trace(snapshot_size.unwrap_or(0)).large_sample();
         let ring_size =
             (sample * (sampling.frequency as usize / 8).max(8)).clamp(64 << 10, 4 << 20);
+        let ring_size = ring_size.max(if sampling.times_waits() {
+            TIMING_RING_SIZE
+        } else {
+            0
+        });
 
         let is_wiped = sampling.lbr.is_some_and(Lbr::is_wiped_at_switches);
         let mut rings = Self {
@@ -69,6 +78,15 @@ impl Rings {
             .format
             .branch_event()
             .map(|event| rings.events.add(event));
+        let note_format = Format::samples(&sampling.event, false, None);
+        let notes = sampling
+            .times_waits()
+            .then(|| rings.events.add(note_format.event()));
+        rings.events.triggers = sampling
+            .triggers
+            .iter()
+            .map(|rule| rule.name().into())
+            .collect();
         let cores = CorePmus::find()?;
         for number in
             aya::util::online_cpus().map_err(|(path, error)| anyhow!(error).context(path))?
@@ -77,7 +95,7 @@ impl Rings {
                 .event
                 .open(number, sampling.frequency, &cores, &rings.format)?;
             let cpu = Cpu::open(number, clock, program, &rings.format, ring_size);
-            let cpu = cpu.with_context(|| format!("setting up CPU {number}"))?;
+            let mut cpu = cpu.with_context(|| format!("setting up CPU {number}"))?;
             rings.events.bind(cpu.samples.event().id()?, plain);
             rings.events.bind(cpu.sideband.event().id()?, sideband);
             if let Some(branches) = branches {
@@ -86,9 +104,39 @@ impl Rings {
                     .context("giving branch stacks a ring")?;
                 rings.events.bind(cpu.clock.id()?, branches);
             }
+            if let Some(notes) = notes {
+                let event = cpu
+                    .notes
+                    .insert(PerfEvent::open(note_format.attr(), number, None)?);
+                event
+                    .set_output(cpu.samples.event())
+                    .context("giving waits a ring")?;
+                program.note_outputs.insert(number, event)?;
+                rings.events.bind(event.id()?, notes);
+            }
             rings.cpus.push(cpu);
         }
         Ok(rings)
+    }
+
+    /// Opens the clocks that sample threads inside probed calls, stopped.
+    pub fn fast_clocks(&self, program: &Program, sampling: &Sampling) -> Result<Vec<PerfEvent>> {
+        let frequency = sampling
+            .fast_frequency()
+            .min(max_sample_rate().unwrap_or(u32::MAX));
+        let open = |cpu: &Cpu| {
+            let clock =
+                sampling
+                    .event
+                    .open(cpu.number, frequency, &CorePmus::default(), &self.format)?;
+            clock.set_bpf(program.fd("on_fast_sample")?)?;
+            Ok(clock)
+        };
+        self.cpus
+            .iter()
+            .map(open)
+            .collect::<Result<_>>()
+            .context("opening the clock that samples probed calls")
     }
 
     pub fn enable(&self) -> Result<()> {
@@ -155,13 +203,14 @@ impl Cpu {
         program.plain_outputs.insert(number, samples.event())?;
 
         clock
-            .set_bpf(program.sampler_fd()?)
+            .set_bpf(program.fd("on_sample")?)
             .context("attaching the eBPF sampler")?;
         Ok(Self {
             number,
             clock,
             samples,
             sideband,
+            notes: None,
         })
     }
 }

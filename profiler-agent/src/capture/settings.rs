@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::{Lbr, SampledEvent};
+use crate::probe::Rule;
 
 /// When to take hardware-trace snapshots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -54,6 +55,16 @@ pub struct Sampling {
     pub aux_sample_size: u64,
     /// The branch records in each sample.
     pub lbr: Option<Lbr>,
+    /// Whether waits are timed too.
+    pub off_cpu: bool,
+    /// The calls to catch.
+    pub triggers: Vec<Rule>,
+    /// What the probes of one trigger may cost, in percent of one CPU.
+    pub probe_budget: u32,
+    /// How many calls one trigger may capture in a second.
+    pub capture_rate: u32,
+    /// Whether somebody waits for the result, so that a rule which fits nothing is an error.
+    pub is_attended: bool,
 }
 
 impl Default for Sampling {
@@ -66,6 +77,11 @@ impl Default for Sampling {
             windows: None,
             aux_sample_size: 8 << 10,
             lbr: None,
+            off_cpu: false,
+            triggers: Vec::new(),
+            probe_budget: 5,
+            capture_rate: 1,
+            is_attended: false,
         }
     }
 }
@@ -81,7 +97,20 @@ impl Sampling {
         1_000_000_000 / u64::from(self.frequency)
     }
 
+    /// The rate of samples inside probed calls: eight for a call that just crosses its threshold.
+    pub fn fast_frequency(&self) -> u32 {
+        let shortest = self.triggers.iter().map(|rule| rule.threshold).min();
+        let wanted = 8.0 / shortest.unwrap_or(Duration::MAX).as_secs_f64();
+        (wanted as u32).clamp(500, 5000)
+    }
+
+    /// Whether the scheduler is followed, for `--off-cpu` or for triggers.
+    pub fn times_waits(&self) -> bool {
+        self.off_cpu || !self.triggers.is_empty()
+    }
+
     pub(super) fn check(&self) -> Result<()> {
+        super::timing::check(self)?;
         let Self {
             frequency,
             aux_sample_size: size,

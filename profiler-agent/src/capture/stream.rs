@@ -3,16 +3,19 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use perf_event_open_sys::bindings::PERF_RECORD_SAMPLE;
 use profiler_ebpf::annotation::StackPage;
+use profiler_ebpf::trigger::MAX_TRIGGERS;
+use rustix::time::{ClockId, clock_gettime};
 
-use super::Counts;
+use super::arming::Arming;
 use super::branches::Join;
 use super::handover::Handovers;
 use super::rings::Round;
+use super::{Counts, TriggerStatus};
 use crate::record::{Events, Header, Orderer, Record, TraceCopy, split};
 
 /// The state of a capture.
@@ -22,6 +25,8 @@ pub struct Status {
     pub counts: Counts,
     /// Whether a trace window is open.
     pub tracing: bool,
+    /// That of each trigger, in the order of the rules.
+    pub triggers: [TriggerStatus; MAX_TRIGGERS],
 }
 
 pub struct Batch {
@@ -64,6 +69,7 @@ pub struct Stream {
     orderer: Orderer,
     handovers: Handovers,
     branches: Option<Join>,
+    arming: Option<Arming>,
     counts: Counts,
 }
 
@@ -73,11 +79,13 @@ impl Stream {
         queued: Arc<AtomicUsize>,
         reader: JoinHandle<Result<()>>,
         has_branches: bool,
+        arming: Option<Arming>,
     ) -> Self {
         Self {
             batches,
             queued,
             reader,
+            arming,
             orderer: Orderer::default(),
             handovers: Handovers::default(),
             branches: has_branches.then(Join::default),
@@ -88,6 +96,12 @@ impl Stream {
     /// Waits for the next batch and gives its records to `consume`. Returns `None` after the last.
     pub fn next_batch(&mut self, mut consume: impl FnMut(Record<'_>)) -> Option<Status> {
         let batch = self.batches.recv().ok()?;
+        let mut consume = |record: Record<'_>| {
+            self.arming
+                .iter_mut()
+                .for_each(|arming| arming.observe(&record));
+            consume(record);
+        };
         let Counts {
             kept,
             malformed,
@@ -133,7 +147,12 @@ impl Stream {
                 }
                 consume(Record::Sample(sample));
             }
-            Ok(Some(record)) => consume(record),
+            Ok(Some(mut record)) => {
+                if let Record::Marked { sample, .. } = &mut record {
+                    self.handovers.attach(sample);
+                }
+                consume(record);
+            }
             Ok(None) => {}
             Err(_) if Header::parse(record).is_ok_and(|header| is_sample(&header)) => {
                 counts.malformed += 1
@@ -154,7 +173,11 @@ impl Stream {
         for copy in batch.copies.iter().flatten() {
             consume(Record::TraceCopy(copy));
         }
+        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        let monotonic_ns = now.saturating_sub(batch.time.elapsed()).as_nanos() as u64;
+        consume(Record::ReadUntil { monotonic_ns });
         self.handovers.expire(batch.time);
+        self.arming.iter_mut().for_each(Arming::flush);
         self.branches.iter_mut().for_each(Join::end_batch);
         self.queued.fetch_sub(batch.size(), Ordering::Relaxed);
         self.counts = counts;
@@ -166,6 +189,7 @@ impl Stream {
 
     /// Waits until the capture has left the kernel, and says why it ended if it was not stopped.
     pub fn finish(self) -> Result<()> {
+        self.arming.into_iter().for_each(Arming::finish);
         self.reader
             .join()
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -128,7 +128,6 @@ impl Tracer {
 
     /// Copies all the CoreSight trace that `cpu` has. It comes before [`Self::attend`], whose
     /// snapshot would leave it none.
-    #[expect(dead_code, reason = "triggers call it")]
     pub fn snapshot_now(&mut self, cpu: u32, program: &mut Program, rings: &Rings) {
         self.copy(program, rings, |copier, program, copies| {
             copier.snapshot_now(cpu, program, copies)

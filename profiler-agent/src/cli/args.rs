@@ -8,6 +8,7 @@ use clap::Args;
 
 use crate::capture::{Lbr, SampledEvent, Sampling, Scope, TraceMode, TraceWindows, Unwinding};
 use crate::labels::{Selector, Terms};
+use crate::probe::Rule;
 use crate::units::bytes;
 pub use crate::units::duration;
 
@@ -68,24 +69,46 @@ pub struct SamplingArgs {
     /// When to take a snapshot of hardware trace with each sample
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     trace: TraceMode,
-    /// The trace in each snapshot, up to 60K
-    #[arg(long, value_name = "BYTES", default_value = "8K", value_parser = bytes)]
-    aux_sample_size: u64,
+    /// The trace in each snapshot, up to 60K [default: 8K, or 48K with --when]
+    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    aux_sample_size: Option<u64>,
     /// Take the CPU's last branch records with each sample, in place of hardware trace
     #[arg(long, value_name = "MODE")]
     lbr: Option<Lbr>,
+    /// Add the time that threads wait, blocked or for a CPU
+    #[arg(long)]
+    off_cpu: bool,
+    /// Catch slow calls: 'handle_request > 2ms', 'syscall:fsync > 10ms' or 'begin..end > 1s'
+    #[arg(long, value_name = "RULE")]
+    when: Vec<Rule>,
+    /// Disarm a trigger whose probes cost more than this share of one CPU [default: 5 for run, 50 for snapshot]
+    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u32).range(1..))]
+    probe_budget: Option<u32>,
 }
 
 impl SamplingArgs {
     pub fn sampling(&self, windows: Option<TraceWindows>) -> Sampling {
         let implied = self.lbr.map(|_| SampledEvent::cycles());
+        let (is_attended, has_triggers) = (windows.is_none(), !self.when.is_empty());
         Sampling {
             event: self.event.clone().or(implied).unwrap_or_default(),
             unwinding: self.unwind,
             frequency: self.frequency,
             trace: self.trace,
-            windows,
-            aux_sample_size: self.aux_sample_size,
+            // A slow call can come at any time.
+            windows: windows.filter(|_| !has_triggers),
+            aux_sample_size: self.aux_sample_size.unwrap_or(if has_triggers {
+                48 << 10
+            } else {
+                8 << 10
+            }),
+            off_cpu: self.off_cpu,
+            triggers: self.when.clone(),
+            probe_budget: self
+                .probe_budget
+                .unwrap_or(if is_attended { 50 } else { 5 }),
+            capture_rate: if is_attended { 200 } else { 1 },
+            is_attended,
             lbr: self.lbr,
         }
     }

@@ -2,6 +2,7 @@
 
 mod args;
 mod beside;
+mod catch;
 mod decode;
 mod doctor;
 mod report;

@@ -16,9 +16,10 @@ use serde_json::{Map, Value};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::args::{SamplingArgs, ScopeArgs, duration};
+use super::catch::Catch;
 use super::report::{OutputArgs, Report};
 use super::stop::{StopSignals, pids_end};
-use crate::capture::{Capture, Counts, SampledEvent, Scope, Stream, TraceMode, TracePmu};
+use crate::capture::{Capture, Counts, SampledEvent, Scope, Status, Stream, TraceMode, TracePmu};
 use crate::image::Source;
 use crate::output::{About, Format};
 use crate::profile::Profile;
@@ -26,16 +27,23 @@ use crate::text::printable;
 use crate::unwind::Store;
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
+/// How long `--when` waits for its calls.
+const DEFAULT_WAIT: Duration = Duration::from_secs(60);
 /// How long a command gets to end after SIGTERM, before the profile is written without it.
 const GRACE: Duration = Duration::from_secs(2);
 /// How soon the files of a new process are opened, and how often progress is shown.
 const TICK: Duration = Duration::from_millis(200);
+/// How soon a new process or library gets its probes.
+const ARMING_TICK: Duration = Duration::from_millis(25);
 
 #[derive(Args)]
 pub struct Snapshot {
-    /// How long to sample [default: 10s, or until COMMAND ends]
+    /// How long to sample [default: 10s, 60s with --when, or until COMMAND ends]
     #[arg(long, short, value_name = "TIME", value_parser = duration)]
     duration: Option<Duration>,
+    /// How many slow calls to catch and merge [default: 1]
+    #[arg(long, short = 'n', value_name = "N", requires = "when", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    count: Option<u32>,
     /// The state directory of the agent on this machine
     #[arg(long, value_name = "DIR", default_value = crate::state::DEFAULT_PATH)]
     state_dir: PathBuf,
@@ -64,12 +72,16 @@ impl Snapshot {
         if self.since.is_given() {
             return self.since.execute(&scope, &self.output, self.state_dir);
         }
-        let duration = self
-            .duration
-            .or((!scope.command).then_some(DEFAULT_DURATION));
+        let mut sampling = self.sampling.sampling(None);
+        let is_catching = !sampling.triggers.is_empty();
+        let usual = if is_catching {
+            DEFAULT_WAIT
+        } else {
+            DEFAULT_DURATION
+        };
+        let duration = self.duration.or((!scope.command).then_some(usual));
         let mut signals = StopSignals::listen()?;
         let report = self.output.open()?;
-        let mut sampling = self.sampling.sampling(None);
         if report.format == Format::Branches {
             ensure!(
                 sampling.trace != TraceMode::Off,
@@ -88,19 +100,25 @@ impl Snapshot {
         // A command has the terminal to itself.
         let progress = duration
             .filter(|_| child.is_none())
-            .map_or_else(ProgressBar::hidden, progress_bar);
+            .map_or_else(ProgressBar::hidden, |duration| {
+                progress_bar(duration, if is_catching { "slow calls" } else { "samples" })
+            });
         let store = Store::new(capture.tables()?)?;
-        let (stream, stopper) = capture.stream(TICK)?;
+        let (stream, stopper) = capture.stream(if is_catching { ARMING_TICK } else { TICK })?;
+        let (catch, caught) = Catch::new(&sampling.triggers, self.count.unwrap_or(1));
+        let catch = is_catching.then_some(catch);
         let (command_ended, awaited) = mpsc::channel();
-        let mut worker =
-            tokio::task::spawn_blocking(move || gather(stream, store, report, &progress, &awaited));
+        let mut worker = tokio::task::spawn_blocking(move || {
+            gather(stream, store, report, catch, &progress, &awaited)
+        });
         let (mut failed, mut status) = (None, None);
         tokio::select! {
-            result = &mut worker => failed = Some(result),
-            () = signals.received() => {}
-            () = tokio::time::sleep(duration.unwrap_or(Duration::MAX)) => {}
-            ended = target_ends(child.as_mut(), &scope) => status = ended?,
-        }
+                    result = &mut worker => failed = Some(result),
+                    () = signals.received() => {}
+        _ = caught, if is_catching => {}
+                    () = tokio::time::sleep(duration.unwrap_or(Duration::MAX)) => {}
+                    ended = target_ends(child.as_mut(), &scope) => status = ended?,
+                }
         let time = Some((start, started.elapsed()));
         drop(stopper);
         if let Some(child) = child.as_mut().filter(|_| status.is_none()) {
@@ -116,6 +134,16 @@ impl Snapshot {
         profile.totals.lost = counts.lost().iter().map(|(_, count)| count).sum();
         warn_of_losses(&counts);
         let path = report.path.clone();
+        match (is_catching, &path) {
+            (false, _) => {}
+            (true, Some(_)) => {
+                Format::Top.write(&profile, &About::default(), &mut std::io::stdout())?
+            }
+            (true, None) if report.format == Format::Top => {}
+            (true, None) => {
+                Format::Top.write(&profile, &About::default(), &mut std::io::stderr())?
+            }
+        }
         report.write(
             &profile,
             &About {
@@ -124,12 +152,15 @@ impl Snapshot {
                 counts: summary(&counts),
             },
         )?;
-        if let Some(path) = path {
-            log::info!(
+        match (path, profile.timeline.slow.len()) {
+            (None, _) => {}
+            (Some(path), 0) => log::info!(
                 "wrote {} samples to {}",
                 profile.totals.samples,
                 path.display()
-            );
+            ),
+            (Some(path), 1) => log::info!("wrote the call to {}", path.display()),
+            (Some(path), calls) => log::info!("wrote {calls} calls to {}", path.display()),
         }
         Ok(status.map_or(ExitCode::SUCCESS, exit_code))
     }
@@ -186,29 +217,50 @@ fn gather(
     mut stream: Stream,
     store: Store,
     mut report: Report,
+    mut catch: Option<Catch>,
     progress: &ProgressBar,
     command_ended: &mpsc::Receiver<()>,
 ) -> Result<(Report, Profile, Counts)> {
     let (profile, counts) = report.build(Source::Live, store, |builder| {
-        let mut counts = Counts::default();
+        let (mut last, mut next_collection) = (Status::default(), Instant::now());
+        if catch.is_some() {
+            builder.want_only_captures();
+        }
         while let Some(status) = stream.next_batch(|record| builder.add(record)) {
-            counts = status.counts;
-            builder.sweep(Instant::now());
-            progress.set_message(counts.kept.to_string());
+            let now = Instant::now();
+            last = status;
+            builder.sweep(now);
+            if let Some(catch) = catch
+                .as_mut()
+                .filter(|_| builder.has_caught() || now >= next_collection)
+            {
+                next_collection = now + TICK;
+                catch.collect(builder, &status);
+            }
+            progress.set_message(
+                catch
+                    .as_ref()
+                    .map_or(status.counts.kept, |catch| catch.count() as u64)
+                    .to_string(),
+            );
             progress.set_position(progress.elapsed().as_millis() as u64);
         }
         progress.finish_and_clear();
         stream.finish()?;
         let _ = command_ended.recv();
-        Ok((builder.take(), counts))
+        let Some(mut catch) = catch else {
+            return Ok((builder.take(), last.counts));
+        };
+        catch.collect(builder, &last);
+        Ok((catch.finish(&last)?, last.counts))
     })?;
     Ok((report, profile, counts))
 }
 
 /// It draws only if standard error is a terminal.
-fn progress_bar(duration: Duration) -> ProgressBar {
+fn progress_bar(duration: Duration, counted: &str) -> ProgressBar {
     let template = format!(
-        "{{bar:30}} {{elapsed}} of {}, {{msg}} samples. Ctrl-C ends early.",
+        "{{bar:30}} {{elapsed}} of {}, {{msg}} {counted}. Ctrl-C ends early.",
         humantime::format_duration(duration)
     );
     let style = ProgressStyle::with_template(&template).expect("the template is valid");
@@ -241,6 +293,14 @@ fn warn_of_losses(counts: &Counts) {
         (
             counts.sideband_lost,
             "records of process life were lost, so some functions may be unnamed",
+        ),
+        (
+            counts.marks_lost,
+            "records of waits and probed calls did not fit in the ring",
+        ),
+        (
+            counts.waits_untracked,
+            "waits were not timed, because too many threads had some",
         ),
         (
             counts.tasks_untracked,

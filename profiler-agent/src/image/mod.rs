@@ -149,6 +149,11 @@ impl Image {
         &self.root
     }
 
+    /// Its file, if that was found.
+    pub fn file(&self) -> Option<&File> {
+        self.file.as_ref()
+    }
+
     /// Whether its file was found.
     pub fn is_readable(&self) -> bool {
         self.file.is_some()

@@ -5,6 +5,7 @@ mod exposition;
 mod health;
 mod lbr;
 mod scrapers;
+mod timing;
 mod top;
 mod workloads;
 
@@ -17,11 +18,12 @@ use foldhash::HashMap;
 use prometheus::{Counter, CounterVec, Opts, Registry};
 
 use crate::capture::{Lbr, Sampling, Status};
-use crate::profile::Profile;
+use crate::profile::{Profile, Stack, State, Weight};
 use durations::Durations;
 use exposition::Exposition;
 use health::Health;
 use lbr::LbrMetrics;
+use timing::Timing;
 use top::Top;
 
 /// Longer names are cut in labels.
@@ -38,6 +40,7 @@ pub struct Metrics {
     traced: Option<(Top<1>, Top<2>)>,
     lbr: Option<LbrMetrics>,
     durations: Option<Durations>,
+    timing: Option<Timing>,
     watched_totals: CounterVec,
     watched: Vec<String>,
     /// How much of a sample's period makes one unit of its metrics.
@@ -76,9 +79,15 @@ impl Metrics {
             Ok(family)
         };
         let (by_workload, by_function) = (&["workload"], &["workload", "function"]);
-        let for_durations = Durations::room(max_series, Self::least(watched), watched, may_trace)?;
-        let ranked =
-            max_series - Health::SERIES - Exposition::SERIES - watched.len() - for_durations;
+        let least = Self::least(watched) + Timing::series(sampling);
+        ensure!(
+            max_series >= least,
+            "--max-series {max_series} is too few: with these triggers and waits, the least is {least}"
+        );
+        let for_durations = Durations::room(max_series, least, watched, may_trace)?;
+        let ranked = max_series - least + MIN_RANKED_SERIES - for_durations;
+        let for_waits = if sampling.off_cpu { ranked / 4 } else { 0 };
+        let ranked = ranked - for_waits;
         let share = |percent: usize| ranked * percent / 100;
 
         // Other events than the clock say nothing of time, so they get names of their own.
@@ -146,6 +155,10 @@ impl Metrics {
             durations: (for_durations > 0)
                 .then(|| Durations::new(&watched, &registry, family))
                 .transpose()?,
+            timing: sampling
+                .times_waits()
+                .then(|| Timing::new(sampling, for_waits, &registry, family))
+                .transpose()?,
             health: Health::new(&registry, family)?,
             watched_totals,
             watched,
@@ -172,9 +185,7 @@ impl Metrics {
         let seconds = |nanoseconds: u64| [nanoseconds as f64 / 1e9];
 
         let stacks = || {
-            profile
-                .stacks
-                .iter()
+            running(profile)
                 .map(|(stack, weight)| (stack, [weight.period as f64 / self.periods_per_unit]))
         };
         self.workloads.update(
@@ -209,13 +220,18 @@ impl Metrics {
         }
         self.exposition.labels.update(profile, now);
         self.update_watched(profile);
+        if let Some(timing) = &mut self.timing {
+            timing.update(profile, status, &workloads, now);
+        }
         self.durations.iter().for_each(|it| it.update(profile));
         self.health.update(&profile.totals, status);
     }
 
     /// The text exposition format. A `scraper` is the address of a client that will work out rates.
     pub fn render(&mut self, scraper: Option<IpAddr>, now: Instant) -> Result<String> {
-        self.exposition.render(self.registry.gather(), scraper, now)
+        let mut families = self.registry.gather();
+        self.timing.iter().for_each(|it| it.add_to(&mut families));
+        self.exposition.render(families, scraper, now)
     }
 
     fn update_watched(&mut self, profile: &Profile) {
@@ -228,7 +244,7 @@ impl Metrics {
         let watched: HashMap<_, _> = functions
             .filter_map(|(index, function)| Some((index as u32, position(&function.name)?)))
             .collect();
-        for (stack, weight) in profile.stacks.iter().filter(|_| !watched.is_empty()) {
+        for (stack, weight) in running(profile).filter(|_| !watched.is_empty()) {
             let mut found: Vec<_> = profile
                 .functions_of(stack)
                 .filter_map(|function| watched.get(&function))
@@ -243,6 +259,14 @@ impl Metrics {
             }
         }
     }
+}
+
+/// The samples, without the waits.
+fn running(profile: &Profile) -> impl Iterator<Item = (&Stack, &Weight)> {
+    profile
+        .stacks
+        .iter()
+        .filter(|(stack, _)| stack.state == State::Running)
 }
 
 /// Brings `counter` up to a total that is kept elsewhere.

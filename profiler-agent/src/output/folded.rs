@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use inferno::flamegraph::{self, Options, Palette, color::MultiPalette};
 
 use super::{About, TRUNCATED};
-use crate::profile::Profile;
+use crate::profile::{Profile, State, Weight};
 
 /// The lines of a profile, one for each stack of names. They can be many times its size, so each
 /// is spelled out only when it is needed.
@@ -55,7 +55,19 @@ pub fn lines(profile: &Profile) -> Lines {
         .collect();
 
     let (mut lines, mut line) = (HashMap::<Box<[u32]>, u64>::default(), Vec::new());
+    let (sample_ns, mut waited) = (sample_ns(profile), 0);
     for (stack, weight) in &profile.stacks {
+        // A wait counts as the samples that its time would have had. What is left over goes to the next.
+        let count = if stack.state == State::Running {
+            weight.samples
+        } else {
+            let before = (waited + sample_ns / 2) / sample_ns;
+            waited += weight.period;
+            (waited + sample_ns / 2) / sample_ns - before
+        };
+        if count == 0 {
+            continue;
+        }
         line.clear();
         line.push(comms[stack.owner as usize][0]);
         line.extend(stack.truncated.then_some(truncated[0]));
@@ -64,13 +76,27 @@ pub fn lines(profile: &Profile) -> Lines {
             from_root.map(|(depth, &frame)| frames[frame as usize][usize::from(depth == 0)]),
         );
         match lines.get_mut(&line[..]) {
-            Some(samples) => *samples += weight.samples,
-            None => _ = lines.insert(line[..].into(), weight.samples),
+            Some(samples) => *samples += count,
+            None => _ = lines.insert(line[..].into(), count),
         }
     }
     let mut lines = Vec::from_iter(lines);
     lines.sort_unstable();
     Lines { words, lines }
+}
+
+/// The time that one sample stands for. Where there are none, it is 100 µs.
+fn sample_ns(profile: &Profile) -> u64 {
+    let mut all = Weight::default();
+    let running = profile
+        .stacks
+        .iter()
+        .filter(|(stack, _)| stack.state == State::Running);
+    running.for_each(|(_, &weight)| all += weight);
+    all.period
+        .checked_div(all.samples)
+        .unwrap_or(100_000)
+        .max(1)
 }
 
 pub fn write_svg(profile: &Profile, about: &About, out: &mut impl Write) -> Result<()> {

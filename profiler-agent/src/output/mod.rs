@@ -1,6 +1,7 @@
 //! The formats that a profile is written in, and where it goes.
 
 mod branches;
+mod breakdown;
 mod destination;
 mod folded;
 mod operations;
@@ -17,6 +18,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, bail};
 
 pub use branches::BranchLines;
+pub use breakdown::{Part, breakdown};
 pub use destination::Destination;
 pub use perf::PerfWriter;
 

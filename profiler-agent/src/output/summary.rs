@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::About;
+use super::{About, breakdown};
 use crate::lbr::Stitch;
-use crate::profile::{Profile, Taken};
+use crate::profile::{Profile, State, Taken};
 use crate::trace::{Skip, TraceError};
 use crate::unwind::TRUNCATIONS;
 
@@ -36,6 +36,16 @@ pub fn json(profile: &Profile, about: &About) -> Value {
     });
     if let Some(spe) = super::operations::json(profile) {
         summary["spe"] = spe;
+    }
+    if profile.measure().is_none_or(|measure| measure.counts_time) {
+        let times = State::ALL
+            .map(State::name)
+            .into_iter()
+            .zip(breakdown::by_state(profile));
+        summary["nanoseconds_by_state"] = times.collect();
+    }
+    if !profile.timeline.slow.is_empty() {
+        summary["slow_calls"] = breakdown::calls_json(profile);
     }
     about
         .counts

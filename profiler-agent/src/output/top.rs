@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use crate::profile::{Profile, Taken, Traced, Weight};
+use super::breakdown;
+use crate::profile::{Profile, State, Taken, Traced, Weight};
 
 const ROWS: usize = 40;
 /// Longer file names push their row out of line.
@@ -23,8 +24,12 @@ struct Row {
 }
 
 pub fn write(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
+    if !profile.timeline.slow.is_empty() {
+        return breakdown::write_calls(profile, out);
+    }
     if profile.traced.is_empty() || !profile.stacks.is_empty() {
         samples(profile, out)?;
+        breakdown::write_waits(profile, out)?;
     }
     if !profile.traced.is_empty() {
         out.write_all(if profile.stacks.is_empty() {
@@ -54,7 +59,11 @@ fn samples(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
         })
         .collect();
     let mut all = Weight::default();
-    for (index, (stack, &weight)) in profile.stacks.iter().enumerate() {
+    let running = profile
+        .stacks
+        .iter()
+        .filter(|(stack, _)| stack.state == State::Running);
+    for (index, (stack, &weight)) in running.enumerate() {
         all += weight;
         for (depth, function) in profile.functions_of(stack).enumerate() {
             let row = &mut rows[function as usize];

@@ -1,14 +1,19 @@
 //! Routes each record to the stage that needs it.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::captures::{Captures, Strand};
 use super::namer::Namer;
 use super::tracing::{Tracing, Wanted};
-use super::{Listeners, Operations, Profile, SampleListener, Sampled, Span, Weight, branches};
+use super::waits::Waits;
+use super::{
+    Importer, Listeners, Operations, Profile, SampleListener, Sampled, Span, Weight, branches,
+};
 use crate::image::{Images, Source};
 use crate::lbr::{CallStacks, Code};
 use crate::process::Processes;
-use crate::record::{Record, Sample};
+use crate::record::{Mark, Occasion, Record, Sample};
 use crate::text::printable;
 use crate::unwind::{Store, TRUNCATIONS, Unwinder};
 
@@ -22,7 +27,15 @@ pub struct Builder<'a> {
     unwinder: Unwinder,
     call_stacks: CallStacks,
     namer: Namer,
+    waits: Waits,
+    captures: Captures,
     has_timeline: bool,
+    keeps_traced_calls: bool,
+    wants_only_captures: bool,
+    /// What turns `CLOCK_MONOTONIC` into the perf clock.
+    clock_offset: u64,
+    /// The perf time up to which a live stream has been read.
+    read_until: u64,
     next_sweep: Instant,
 }
 
@@ -36,6 +49,12 @@ impl<'a> Builder<'a> {
         };
         Self {
             has_timeline: listeners.timeline,
+            keeps_traced_calls: listeners.timeline,
+            wants_only_captures: false,
+            waits: Waits::new(listeners.timeline),
+            captures: Captures::default(),
+            clock_offset: 0,
+            read_until: 0,
             processes: Processes::new(matches!(source, Source::Live)),
             samples: listeners.samples,
             tracing: Tracing::new(listeners.branches, wanted, &source),
@@ -74,7 +93,22 @@ impl<'a> Builder<'a> {
                 self.namer.images.expect_build(path, id);
                 self.namer.kernel.expect_build(path, id);
             }
-            Record::Exit(task) => self.processes.exit(task),
+            Record::Exit(task) => {
+                self.processes.exit(task);
+                self.waits.forget(task.tid);
+                if task.pid == task.tid {
+                    self.captures.release_process(task.pid);
+                }
+            }
+            Record::Marked {
+                sample,
+                occasion,
+                mark,
+                trigger,
+            } => self.marked(&sample, occasion, mark, trigger),
+            Record::ReadUntil { monotonic_ns } => {
+                self.read_until = monotonic_ns.wrapping_add(self.clock_offset)
+            }
             Record::Lost(count) => totals.lost = totals.lost.saturating_add(count),
             Record::TraceInfo { .. } => self.processes.expect_trace(),
             Record::SpeLosses(losses) => *totals.spe_losses.get_or_insert_default() += losses,
@@ -89,13 +123,52 @@ impl<'a> Builder<'a> {
 
     /// Says whether the timeline gets the traced calls from now on. They slow decoding.
     pub fn keep_traced_calls(&mut self, keeps: bool) {
+        self.keeps_traced_calls = keeps;
         self.tracing.keep_calls(keeps, &mut self.namer);
+    }
+
+    /// From now on, trace is decoded and listeners are told for slow calls alone.
+    pub fn want_only_captures(&mut self) {
+        self.wants_only_captures = true;
+        self.keep_traced_calls(false);
     }
 
     /// Returns what was gathered since the last call.
     pub fn take(&mut self) -> Profile {
         self.tracing.flush(&self.processes, &mut self.namer);
-        self.namer.take()
+        self.waits.credit(self.read_until, &mut self.namer);
+        // What is held passes through the timeline, where its names are settled.
+        let spans = &mut self.namer.profile.timeline.spans;
+        let own = spans.len();
+        spans.extend(
+            self.waits
+                .held()
+                .chain(self.captures.held())
+                .map(|span| span.clone()),
+        );
+        let mut profile = self.namer.take();
+        let settled = profile.timeline.spans.split_off(own);
+        let held = self.waits.held().chain(self.captures.held());
+        held.zip(settled)
+            .for_each(|(held, settled)| *held = settled);
+        self.captures.cut(&profile);
+        let mut next = Importer::new(&mut self.namer.profile, &profile);
+        for span in self.waits.held().chain(self.captures.held()) {
+            *span = next.span(span);
+        }
+        self.tracing
+            .keep_calls(self.keeps_traced_calls, &mut self.namer);
+        profile
+    }
+
+    /// Whether a slow call has ended since the last [`Self::take`].
+    pub fn has_caught(&self) -> bool {
+        self.captures.has_caught()
+    }
+
+    /// The slow calls that had ended by then, each as a profile with a timeline.
+    pub fn take_captures(&mut self) -> Vec<Profile> {
+        self.captures.take()
     }
 
     /// Frees what belongs to live processes that are gone. It acts at most once a second.
@@ -128,16 +201,84 @@ impl<'a> Builder<'a> {
         &self.namer.images
     }
 
+    fn marked(
+        &mut self,
+        sample: &Sample<'_>,
+        occasion: Occasion,
+        mark: Mark,
+        trigger: Option<&Arc<str>>,
+    ) {
+        let (task, strand) = (sample.task, Strand::of(sample, &mark));
+        match occasion {
+            Occasion::WaitEnds => {
+                return self
+                    .waits
+                    .end(sample.time, &mark, &mut self.captures, &mut self.namer);
+            }
+            Occasion::CallsLeft => {
+                return strand
+                    .into_iter()
+                    .for_each(|strand| self.captures.release(strand));
+            }
+            Occasion::Sample | Occasion::ProcessRan | Occasion::TailCall => return,
+            Occasion::InCall | Occasion::SlowCall | Occasion::WaitBegins | Occasion::Waited => {}
+        }
+        self.clock_offset = sample.time.wrapping_sub(sample.monotonic_ns.unwrap_or(0));
+        self.waits.forget(task.tid);
+        let (namer, comm) = (&mut self.namer, sample.comm.map(printable));
+        let process = self.processes.sampled(task, sample.time, sample.comm);
+        let owner = namer.owner(
+            task.pid,
+            process,
+            comm.clone(),
+            (sample.cgroup_id, sample.uid),
+        );
+        let user = self.unwinder.unwind(sample, process, &mut namer.images);
+        let stack = namer.stack(sample, &user, owner);
+        match (occasion, strand, trigger) {
+            (Occasion::InCall, Some(strand), _) => {
+                let span = Span {
+                    start: sample.time,
+                    period: sample.period,
+                    tid: task.tid,
+                    stack,
+                };
+                self.captures.hold(strand, span);
+            }
+            (Occasion::SlowCall, _, Some(trigger)) => {
+                self.captures
+                    .catch(sample, &mark, Arc::clone(trigger), stack, namer);
+                // Until the next take, since trace that is not in the record is copied after it.
+                self.tracing.keep_calls(true, namer);
+                let sampled = Sampled {
+                    sample,
+                    process,
+                    user: &user,
+                    comm: &comm,
+                };
+                self.tracing.sample(&sampled, owner, namer);
+                if let Some(listener) = &mut self.samples {
+                    listener.sample(&sampled, &mut namer.images, &namer.kernel);
+                }
+            }
+            _ => self.waits.stack(sample, occasion, mark, stack, namer),
+        }
+    }
+
     fn sample(&mut self, sample: &Sample<'_>) {
         let Sample { task, time, .. } = *sample;
+        self.waits.forget(task.tid);
         let comm = sample
             .comm
             .map(printable)
             .or_else(|| self.processes.thread_name(task.tid));
         let process = self.processes.sampled(task, time, sample.comm);
-        let owner = self
-            .namer
-            .owner(task.pid, process, comm.clone(), sample.cgroup_id);
+        let owner = self.namer.owner(
+            task.pid,
+            process,
+            comm.clone(),
+            (sample.cgroup_id, sample.uid),
+        );
         let mut user = self
             .unwinder
             .unwind(sample, process, &mut self.namer.images);
@@ -187,6 +328,9 @@ impl<'a> Builder<'a> {
             user: &user,
             comm: &comm,
         };
+        if self.wants_only_captures {
+            return;
+        }
         branches::count(&sampled, measure, owner, &mut self.namer);
         self.tracing.sample(&sampled, owner, &mut self.namer);
         if let Some(listener) = &mut self.samples {

@@ -2,6 +2,7 @@
 
 mod branches;
 mod builder;
+mod captures;
 mod listeners;
 mod merge;
 mod model;
@@ -10,6 +11,7 @@ mod operations;
 mod refine;
 mod timeline;
 mod tracing;
+mod waits;
 
 pub use builder::Builder;
 pub use listeners::{Listeners, SampleListener, Sampled};

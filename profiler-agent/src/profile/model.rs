@@ -287,6 +287,19 @@ impl Profile {
         (name, &self.modules[*module as usize])
     }
 
+    /// What a stack waits for: a system call such as `futex`, `page fault`, or `CPU`.
+    pub fn reason(&self, stack: &Stack) -> &str {
+        let leaf = self
+            .function(self.frames[stack.frames[0] as usize].function)
+            .0;
+        match stack.state {
+            State::Running => "",
+            State::Blocked => leaf.trim_start_matches("[blocked: ").trim_end_matches(']'),
+            State::Runnable => "CPU",
+            State::Throttled => "CPU quota",
+        }
+    }
+
     /// The samples of each event.
     pub fn weights(&self) -> Vec<Weight> {
         let mut weights = vec![Weight::default(); self.measures.len()];

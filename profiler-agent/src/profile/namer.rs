@@ -90,7 +90,7 @@ impl Namer {
         pid: u32,
         process: &Process,
         comm: Option<Arc<str>>,
-        cgroup_id: Option<u64>,
+        (cgroup_id, uid): (Option<u64>, Option<u32>),
     ) -> u32 {
         // Samples come in runs of one thread, and comparing is far cheaper than building and hashing.
         let key = (pid, comm, process.name.clone());
@@ -120,7 +120,7 @@ impl Namer {
             cgroup: cgroup.map(|cgroup| cgroup.path.clone()),
             process: process.name.clone().unwrap_or_default(),
             labels: cgroup.map_or_else(Arc::default, |cgroup| cgroup.labels.clone()),
-            ..Owner::default()
+            uid,
         };
         let owner = self.profile.owners.insert_full(owner).0 as u32;
         self.last_owner = cgroup_id.is_none().then_some((key, owner));
@@ -234,6 +234,11 @@ impl Namer {
         })
     }
 
+    /// A leaf that says why a thread waits.
+    pub fn state_frame(&mut self, name: &str) -> u32 {
+        frame_without_code(&mut self.profile, name, "[scheduler]")
+    }
+
     pub fn kernel_frame(&mut self, address: u64) -> u32 {
         if let Some(&frame) = self.frames.get(&(KERNEL, address)) {
             return frame;
@@ -248,13 +253,17 @@ impl Namer {
 }
 
 fn unknown_frame(profile: &mut Profile) -> u32 {
+    frame_without_code(profile, UNKNOWN, UNKNOWN)
+}
+
+fn frame_without_code(profile: &mut Profile, name: &str, module: &str) -> u32 {
     let module = Module {
-        path: UNKNOWN.into(),
+        path: module.into(),
         build_id: "".into(),
         is_kernel: false,
         code_offset: 0,
     };
-    add_frame(profile, UNKNOWN.into(), &module, 0)
+    add_frame(profile, name.into(), &module, 0)
 }
 
 /// What was read from a file that has been overwritten may be of its new content.

@@ -117,6 +117,8 @@ pub struct Events {
     /// Whether an event has settings that are newer than this version. They may be harmless, so
     /// samples are refused only if they are longer than their known fields.
     pub has_unknown_settings: bool,
+    /// The name of each trigger.
+    pub triggers: Vec<Arc<str>>,
     is_ambiguous: bool,
 }
 

@@ -25,6 +25,7 @@ pub use generic::{GENERIC_EVENTS, generic_name};
 pub use maps::mappings;
 pub use order::Orderer;
 pub use parse::{Header, split};
+pub use profiler_ebpf::annotation::{Mark, Occasion};
 pub use sample::{Address, BranchStack, Sample, Snapshot, instructions};
 pub use stack::{NATIVE, Rest, StackCopy, Start, UserStack, address_mask};
 
@@ -38,6 +39,17 @@ pub use stack::{NATIVE, Rest, StackCopy, Start, UserStack, address_mask};
 pub enum Record<'a> {
     /// An overflow of a sampling event.
     Sample(Sample<'a>),
+    /// A record of a wait or of a probed call. It has a stack unless its occasion says otherwise.
+    Marked {
+        /// The stack, with the thread that was running.
+        sample: Sample<'a>,
+        /// Why it was written.
+        occasion: Occasion,
+        /// What it adds.
+        mark: Mark,
+        /// The name of the mark's trigger, if there are triggers.
+        trigger: Option<&'a std::sync::Arc<str>>,
+    },
     /// Executable memory was mapped.
     Mmap(Mmap<'a>),
     /// A thread was renamed, by an exec or by itself.
@@ -130,6 +142,11 @@ pub enum Record<'a> {
     TraceCopiesFollow,
     /// Live CoreSight trace. It comes after the records of its time.
     TraceCopy(&'a TraceCopy),
+    /// The rings of a live capture have been read up to this time.
+    ReadUntil {
+        /// By `CLOCK_MONOTONIC`.
+        monotonic_ns: u64,
+    },
     /// The recorder has emptied each of its buffers once more.
     Round,
 }

@@ -104,7 +104,7 @@ impl Events {
     pub fn parse<'a>(&'a self, record: &'a [u8]) -> Result<Option<Record<'a>>, Malformed> {
         let (header, body) = (Header::parse(record)?, &record[Header::SIZE..]);
         if header.kind == abi::PERF_RECORD_SAMPLE {
-            return Ok(Some(Record::Sample(self.sample(header, body)?)));
+            return self.sample(header, body).map(Some);
         }
         let Trailer {
             task: current,

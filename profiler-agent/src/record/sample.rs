@@ -6,8 +6,8 @@ use profiler_ebpf::unwind::End;
 
 use super::spe::Operation;
 use super::{
-    AuxQueue, ByteOrder, Cursor, Event, Events, Fields, Header, Malformed, TaskId, TscClock,
-    UserStack,
+    AuxQueue, ByteOrder, Cursor, Event, Events, Fields, Header, Malformed, Mark, Occasion, Record,
+    TaskId, TscClock, UserStack,
 };
 
 /// A little-endian runtime address, in place in its record.
@@ -39,6 +39,8 @@ pub struct Sample<'a> {
     pub comm: Option<&'a [u8]>,
     /// The thread's cgroup, where the sample has it.
     pub cgroup_id: Option<u64>,
+    /// The thread's real user ID, where the sample has it.
+    pub uid: Option<u32>,
     /// Its time by `CLOCK_MONOTONIC`, where the sample has it.
     pub monotonic_ns: Option<u64>,
     /// The interrupted address if it was in the kernel, then return addresses.
@@ -82,7 +84,7 @@ impl Events {
         &'a self,
         header: Header,
         body: &'a [u8],
-    ) -> Result<Sample<'a>, Malformed> {
+    ) -> Result<Record<'a>, Malformed> {
         let (event, queue) = self.of_sample(body, ByteOrder::Little)?;
         let fields = Fields::locate(body, &event.layout, ByteOrder::Little)?;
         if self.has_unknown_settings && !fields.fill_record {
@@ -109,10 +111,20 @@ impl Events {
             }),
             ..Sample::bare(event, task, word(fields.time).unwrap_or(0))
         };
-        if event.annotated {
-            sample.annotate(Cursor(fields.raw))?;
+        if !event.annotated {
+            return Ok(Record::Sample(sample));
         }
-        Ok(sample)
+        let mark = sample.annotate(Cursor(fields.raw))?;
+        Ok(match bytemuck::checked::try_cast(mark.occasion) {
+            Ok(Occasion::Sample) => Record::Sample(sample),
+            Ok(occasion) => Record::Marked {
+                sample,
+                occasion,
+                mark,
+                trigger: self.triggers.get(usize::from(mark.trigger)),
+            },
+            Err(_) => return Err(Malformed::UnknownLayout),
+        })
     }
 
     /// What only a recording's samples have: the cookie that stands for user frames which come
@@ -180,6 +192,7 @@ impl<'a> Sample<'a> {
             period: event.period,
             comm: None,
             cgroup_id: None,
+            uid: None,
             monotonic_ns: None,
             kernel_stack: &[],
             user_stack: UserStack::default(),
@@ -198,7 +211,12 @@ impl<'a> Sample<'a> {
         };
     }
 
-    fn annotate(&mut self, mut raw: Cursor<'a>) -> Result<(), Malformed> {
+    fn annotate(&mut self, mut raw: Cursor<'a>) -> Result<Mark, Malformed> {
+        if raw.0.len() < size_of::<Annotation>() {
+            return raw
+                .bytes(size_of::<Mark>() as u64)
+                .map(bytemuck::pod_read_unaligned);
+        }
         let fixed = raw.bytes(size_of::<Annotation>() as u64)?;
         let annotation: Annotation = bytemuck::pod_read_unaligned(fixed);
         let comm =
@@ -206,6 +224,7 @@ impl<'a> Sample<'a> {
         self.comm = Some(Cursor(comm).text());
         self.period = annotation.period;
         self.cgroup_id = Some(annotation.cgroup_id);
+        self.uid = Some(annotation.mark.uid);
         self.monotonic_ns = Some(annotation.ktime_ns);
         self.kernel_stack = raw.words(annotation.kernel_frames.into())?;
         if self.kernel_stack.len() == MAX_KERNEL_FRAMES {
@@ -225,7 +244,7 @@ impl<'a> Sample<'a> {
         if let Some(snapshot) = &mut self.snapshot {
             snapshot.switched_in = switched_in;
         }
-        Ok(())
+        Ok(annotation.mark)
     }
 }
 

@@ -4,14 +4,18 @@
 #![allow(unsafe_code, reason = "this is the boundary to the kernel")]
 
 mod handle;
+mod hold;
 mod perf_event;
 mod ring;
 mod shared;
+mod uprobe;
 
 pub use handle::{inode_generation, open_cgroup};
+pub use hold::spawn_held;
 pub use perf_event::PerfEvent;
 pub use ring::Ring;
 pub use shared::SharedMemory;
+pub use uprobe::Uprobe;
 
 /// Turns the C convention, -1 and `errno`, into a `Result`.
 fn checked(result: libc::c_int) -> std::io::Result<libc::c_int> {

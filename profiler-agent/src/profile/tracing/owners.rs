@@ -101,7 +101,7 @@ impl Owners {
             None => return None,
         };
         let name = name.or((task.tid == 0).then(|| "swapper".into()));
-        let owner = namer.owner(task.pid, process, name, None);
+        let owner = namer.owner(task.pid, process, name, (None, None));
         let thread = self.thread(task, owner, process.space.clone());
         self.threads.insert(key, Rc::clone(&thread));
         Some(thread)

@@ -1,14 +1,19 @@
-//! The sampler: a perf-event program that filters and annotates, and the raw tracepoints that keep
-//! its tables current.
+//! The sampler: a perf-event program that filters and annotates, the raw tracepoints that keep
+//! its tables current, and the programs that time calls and waits.
 
 #![no_std]
 #![no_main]
 #![allow(unsafe_code, reason = "every helper call and map access is unsafe")]
 
+mod calls;
 mod maps;
+mod probe;
+mod record;
+mod registers;
 mod sample;
 mod task;
 mod unwind;
+mod wait;
 
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {

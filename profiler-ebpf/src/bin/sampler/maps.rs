@@ -8,6 +8,7 @@ use profiler_ebpf::annotation::{Annotation, MAX_KERNEL_FRAMES, MAX_USER_FRAMES};
 use profiler_ebpf::cpu::{CpuState, Word};
 use profiler_ebpf::filter::{Filter, MAX_ALTERNATIVES};
 use profiler_ebpf::lineage::{Lineage, Seed};
+use profiler_ebpf::trigger::Settings;
 use profiler_ebpf::unwind::Cursor;
 use profiler_ebpf::unwind::tables::Tables;
 
@@ -22,6 +23,33 @@ pub struct Scratch {
     pub slot: u32,
     /// The flags for the next page of a stack.
     pub wakeup: u32,
+    /// The ticket of the last stack that was handed over from here.
+    pub ticket: u64,
+    /// The task that is using [`Workspace::Task`], or 0.
+    pub user: u64,
+}
+
+/// An entry of [`SCRATCH`]. Programs that can interrupt each other never share one.
+#[repr(u32)]
+#[derive(Clone, Copy, PartialEq)]
+pub enum Workspace {
+    /// For perf-event programs, which the kernel does not nest.
+    Sampler,
+    /// For `sched_switch`, which runs with interrupts off.
+    Switch,
+    /// For probes and system calls, which can be preempted.
+    Task,
+}
+
+impl Workspace {
+    /// This CPU's entry. The caller must not use an earlier reference to it while it uses this one.
+    #[inline(always)]
+    pub fn scratch(self) -> Option<&'static mut Scratch> {
+        // SAFETY: array values live as long as the program, and see above.
+        SCRATCH
+            .get_ptr_mut(self as u32)
+            .map(|scratch| unsafe { &mut *scratch })
+    }
 }
 
 #[map]
@@ -38,13 +66,28 @@ pub static TASKS: HashMap<u64, Lineage> = HashMap::with_max_entries(1, 0);
 #[map]
 pub static CPUS: Array<CpuState> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 #[map]
-pub static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
 /// The permanent bpf-output events, which own the rings.
 #[map]
 pub static PLAIN_OUTPUT: PerfEventByteArray = PerfEventByteArray::new(0);
 /// The bpf-output members of the trace groups. It is empty between windows.
 #[map]
 pub static TRACE_OUTPUT: PerfEventByteArray = PerfEventByteArray::new(0);
+/// Events for records without a stack, which go to the same rings.
+#[map]
+pub static NOTE_OUTPUT: PerfEventByteArray = PerfEventByteArray::new(0);
+
+#[map]
+static SETTINGS: Array<Settings> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+
+/// What the agent has set for triggers and waits.
+#[inline(always)]
+pub fn settings() -> Option<&'static mut Settings> {
+    // SAFETY: array values live as long as the program, and any mix of writes leaves a valid one.
+    SETTINGS
+        .get_ptr_mut(0)
+        .map(|settings| unsafe { &mut *settings })
+}
 
 #[map]
 pub static TABLES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);

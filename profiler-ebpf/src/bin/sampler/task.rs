@@ -34,6 +34,18 @@ impl Current {
         })
     }
 
+    /// The global ID of its process.
+    #[inline(always)]
+    pub fn pid(&self) -> u32 {
+        (self.ids >> 32) as u32
+    }
+
+    /// Its global ID.
+    #[inline(always)]
+    pub fn tid(&self) -> u32 {
+        self.ids as u32
+    }
+
     #[inline(always)]
     fn address(&self) -> u64 {
         // SAFETY: the helper has no preconditions.
@@ -78,6 +90,12 @@ impl Current {
             })
         })
     }
+}
+
+/// Whether the filter keeps the current task.
+#[inline(never)]
+pub fn is_in_scope() -> bool {
+    Current::get().is_some_and(|task| task.filter.rejection(&task).is_none())
 }
 
 impl Task for Current {

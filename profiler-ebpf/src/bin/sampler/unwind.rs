@@ -3,52 +3,29 @@
 use core::ffi::c_void;
 use core::ptr;
 
-use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{
     BPF_F_USER_STACK, BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE,
 };
 use aya_ebpf::helpers::{
-    bpf_get_current_pid_tgid, bpf_get_current_task_btf, bpf_get_smp_processor_id, bpf_get_stack,
-    bpf_loop, bpf_probe_read_user, bpf_task_pt_regs, generated,
+    bpf_get_current_pid_tgid, bpf_get_smp_processor_id, bpf_get_stack, bpf_loop,
+    bpf_probe_read_user, generated,
 };
-use aya_ebpf::programs::PerfEventContext;
 use profiler_ebpf::annotation::{
     MAX_KERNEL_FRAMES, MAX_STACK_PAGES, MAX_USER_FRAMES, STACK_PAGE_BYTES, STACK_PAGES, StackPage,
 };
-use profiler_ebpf::cpu::Word;
 use profiler_ebpf::unwind::tables::{
     ADDRESS_MASK, EPOCH, PAGES_NEEDED, PROCESS_KEYS, Tables, process_index,
 };
-use profiler_ebpf::unwind::{Arch, Cursor, End, Memory, REGISTERS};
+use profiler_ebpf::unwind::{Cursor, End, Memory};
 
-use crate::maps::{Cpu, Loaded, SCRATCH, STACKS, Scratch};
-
-cfg_select! {
-    bpf_target_arch = "x86_64" => {
-        const ARCH: Arch = Arch::X86_64;
-        const PT_REGS_WORDS: usize = 21;
-
-        /// By the code segment, `__USER32_CS`.
-        fn is_32_bit(registers: &[u64; REGISTERS]) -> bool {
-            registers[17] as u16 == 0x23
-        }
-    }
-    bpf_target_arch = "aarch64" => {
-        const ARCH: Arch = Arch::AARCH64;
-        const PT_REGS_WORDS: usize = 34;
-
-        /// By `PSR_MODE32_BIT`.
-        fn is_32_bit(registers: &[u64; REGISTERS]) -> bool {
-            registers[33] & 0x10 != 0
-        }
-    }
-}
+use crate::maps::{Loaded, STACKS, Scratch, Workspace};
+use crate::registers::{ARCH, PT_REGS_WORDS, Registers, is_32_bit};
 
 /// What a `bpf_loop` callback returns.
 const GO_ON: i64 = 0;
 const STOP: i64 = 1;
 
-struct UserMemory;
+pub struct UserMemory;
 
 impl Memory for UserMemory {
     #[inline(always)]
@@ -60,17 +37,12 @@ impl Memory for UserMemory {
 
 /// Puts the kernel's own call chain at the word `first`, and counts its entries.
 #[inline(always)]
-pub fn call_chain(
-    context: &PerfEventContext,
-    scratch: &mut Scratch,
-    first: usize,
-    flags: u32,
-) -> usize {
+pub fn call_chain(context: *mut c_void, scratch: &mut Scratch, first: usize, flags: u32) -> usize {
     let into = scratch.words[first & MAX_KERNEL_FRAMES..][..MAX_KERNEL_FRAMES].as_mut_ptr();
     // SAFETY: `into` has room for that many words.
     let bytes = unsafe {
         bpf_get_stack(
-            context.as_ptr(),
+            context,
             into.cast(),
             8 * MAX_KERNEL_FRAMES as u32,
             flags.into(),
@@ -80,8 +52,11 @@ pub fn call_chain(
 }
 
 /// Adds the user frames to the record, and says how they end.
-#[inline(always)]
-pub fn user_stack(context: &PerfEventContext, cpu: Cpu, scratch: &mut Scratch) {
+#[inline(never)]
+pub fn user_stack(context: *mut c_void, workspace: Workspace) {
+    let Some(scratch) = workspace.scratch() else {
+        return;
+    };
     start(&mut scratch.cursor);
     // A thread that the kernel started has never been in user space.
     if scratch.cursor.registers[ARCH.sp as usize] == 0 {
@@ -94,7 +69,7 @@ pub fn user_stack(context: &PerfEventContext, cpu: Cpu, scratch: &mut Scratch) {
         scratch.annotation.end = End::Compat as u32;
         return;
     }
-    let is_loaded = walk(scratch).is_some();
+    let is_loaded = walk(workspace, scratch).is_some();
     if !is_loaded {
         start(&mut scratch.cursor);
         (scratch.annotation.user_frames, scratch.annotation.end) = (0, End::Miss as u32);
@@ -104,7 +79,7 @@ pub fn user_stack(context: &PerfEventContext, cpu: Cpu, scratch: &mut Scratch) {
             .then(|| Loaded.word(PAGES_NEEDED + scratch.slot))
             .flatten();
         hand_over(
-            cpu,
+            workspace,
             scratch,
             needed
                 .map_or(0, |pages| pages as u32)
@@ -119,13 +94,8 @@ fn start(cursor: &mut Cursor) {
     let into = cursor.registers.as_mut_ptr().cast();
     // SAFETY: `into` has room, and the helper checks the source.
     unsafe {
-        let registers = bpf_task_pt_regs(bpf_get_current_task_btf());
-        generated::bpf_probe_read_kernel(
-            into,
-            8 * PT_REGS_WORDS as u32,
-            registers as *const c_void,
-        );
-    }
+        generated::bpf_probe_read_kernel(into, 8 * PT_REGS_WORDS as u32, Registers::current().0)
+    };
     cursor.start(
         &ARCH,
         (1 << PT_REGS_WORDS) - 1,
@@ -135,19 +105,19 @@ fn start(cursor: &mut Cursor) {
 
 /// Returns `None` if the process is not loaded, or if what the walk used may have been overwritten.
 #[inline(always)]
-fn walk(scratch: &mut Scratch) -> Option<()> {
+fn walk(mut workspace: Workspace, scratch: &mut Scratch) -> Option<()> {
     let key = Loaded.process_key((bpf_get_current_pid_tgid() >> 32) as u32)?;
     scratch.annotation.process_key = key;
     let epoch = Loaded.word(EPOCH)?;
     scratch.slot = Loaded.process(key)?;
     scratch.annotation.mappings_as_of = Loaded.word(process_index(scratch.slot))?;
     scratch.annotation.end = End::Depth as u32;
-    // SAFETY: the callback has the signature that the helper calls, and no context.
+    // SAFETY: the callback has the signature that the helper calls, and takes this context.
     unsafe {
         bpf_loop(
             MAX_USER_FRAMES as u32,
             frame as *mut c_void,
-            ptr::null_mut(),
+            (&raw mut workspace).cast(),
             0,
         )
     };
@@ -159,18 +129,17 @@ fn walk(scratch: &mut Scratch) -> Option<()> {
 
 /// Notes the frame at the cursor, and moves to its caller. All state is in a map, whose content the
 /// verifier does not follow, so it checks this once and not once for each turn.
-extern "C" fn frame(depth: u64, _: *mut c_void) -> i64 {
-    let Some(scratch) = SCRATCH.get_ptr_mut(0) else {
+extern "C" fn frame(depth: u64, workspace: &Workspace) -> i64 {
+    let Some(scratch) = workspace.scratch() else {
         return STOP;
     };
-    // SAFETY: the caller does not use its reference during the loop.
     let Scratch {
         annotation,
         words,
         cursor,
         slot,
         ..
-    } = unsafe { &mut *scratch };
+    } = scratch;
     let depth = depth as u32 as usize;
     let outcome = Loaded
         .rule_at(*slot, cursor.instruction)
@@ -190,7 +159,7 @@ extern "C" fn frame(depth: u64, _: *mut c_void) -> i64 {
 }
 
 #[inline(always)]
-fn hand_over(cpu: Cpu, scratch: &mut Scratch, pages: u32) {
+fn hand_over(workspace: Workspace, scratch: &mut Scratch, pages: u32) {
     let lowest = scratch
         .cursor
         .lowest_address(&ARCH, &UserMemory)
@@ -200,15 +169,15 @@ fn hand_over(cpu: Cpu, scratch: &mut Scratch, pages: u32) {
         scratch.words[frames..].as_mut_ptr(),
         ptr::from_ref(&scratch.cursor),
     );
-    cpu.count(Word::Handovers);
-    let mut first_page = lowest & !(STACK_PAGE_BYTES as u64 - 1);
+    scratch.ticket += 1;
+    let mut pages_from = (lowest & !(STACK_PAGE_BYTES as u64 - 1), workspace);
     scratch.wakeup = BPF_RB_FORCE_WAKEUP;
     // SAFETY: `words` has room for a cursor after the most frames, and the callback takes this context.
     unsafe {
         generated::bpf_probe_read_kernel(into.cast(), size_of::<Cursor>() as u32, cursor.cast());
         scratch.annotation.ticket =
-            cpu.get(Word::Handovers) << 16 | u64::from(bpf_get_smp_processor_id());
-        bpf_loop(pages, page as *mut c_void, (&raw mut first_page).cast(), 0);
+            scratch.ticket << 18 | (workspace as u64) << 16 | u64::from(bpf_get_smp_processor_id());
+        bpf_loop(pages, page as *mut c_void, (&raw mut pages_from).cast(), 0);
     }
 }
 
@@ -216,15 +185,14 @@ fn hand_over(cpu: Cpu, scratch: &mut Scratch, pages: u32) {
 const RATIONED_PAGES: u32 = 3;
 
 /// Sends one page. Where the stack ends is not known, and an untouched page may lie within it.
-extern "C" fn page(index: u64, first_page: &u64) -> i64 {
+extern "C" fn page(index: u64, (first_page, workspace): &(u64, Workspace)) -> i64 {
     let address = first_page.wrapping_add(u64::from(index as u32) * STACK_PAGE_BYTES as u64);
-    let (Some(_), Some(scratch)) = (UserMemory.read(address), SCRATCH.get_ptr_mut(0)) else {
+    let (Some(_), Some(scratch)) = (UserMemory.read(address), workspace.scratch()) else {
         return GO_ON;
     };
-    // SAFETY: the caller does not use its reference during the loop.
     let Scratch {
         annotation, wakeup, ..
-    } = unsafe { &mut *scratch };
+    } = scratch;
     // A stack in a heap, as Go's are, has readable pages after it, so a few would fill the ring.
     let is_rationed = index as u32 >= RATIONED_PAGES
         && STACKS.query(BPF_RB_AVAIL_DATA.into()) > STACKS.query(BPF_RB_RING_SIZE.into()) / 2;
