@@ -76,11 +76,11 @@ impl Cursor {
 
     /// The address below which the rest of the walk reads nothing.
     #[inline(always)]
-    pub fn lowest_address(&mut self, arch: &Arch, memory: &impl Memory) -> Option<u64> {
+    pub fn lowest_address(&mut self, arch: &Arch, memory: &impl Memory) -> u64 {
         // Saved registers are in frames that have been left, so they are read now.
-        let fp = self.get(arch.fp, memory);
+        let fp = self.get(arch.fp, memory).unwrap_or(0);
         let _ = self.get(arch.extra, memory);
-        self.get(arch.sp, memory).or(fp).ok()
+        self.get(arch.sp, memory).unwrap_or(fp)
     }
 
     /// Moves to the caller.

@@ -1,6 +1,7 @@
 //! Walks the user stack with the rules that are loaded, and hands over what is left.
 
 use core::ffi::c_void;
+use core::hint::black_box;
 use core::ptr;
 
 use aya_ebpf::bindings::{
@@ -80,7 +81,6 @@ pub fn user_stack(context: *mut c_void, workspace: Workspace) {
             .flatten();
         hand_over(
             workspace,
-            scratch,
             needed
                 .map_or(0, |pages| pages as u32)
                 .clamp(STACK_PAGES, MAX_STACK_PAGES),
@@ -127,9 +127,15 @@ fn walk(mut workspace: Workspace, scratch: &mut Scratch) -> Option<()> {
     is_intact.then_some(())
 }
 
-/// Notes the frame at the cursor, and moves to its caller. All state is in a map, whose content the
-/// verifier does not follow, so it checks this once and not once for each turn.
 extern "C" fn frame(depth: u64, workspace: &Workspace) -> i64 {
+    black_box(unwind_frame(depth, *workspace)) & STOP
+}
+
+/// Notes the frame at the cursor, and moves to its caller. All state is in a map, and this is a
+/// global function, so the verifier checks it once and not once for each turn or each way to it.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn unwind_frame(depth: u64, workspace: Workspace) -> i64 {
     let Some(scratch) = workspace.scratch() else {
         return STOP;
     };
@@ -158,12 +164,13 @@ extern "C" fn frame(depth: u64, workspace: &Workspace) -> i64 {
     }
 }
 
-#[inline(always)]
-fn hand_over(workspace: Workspace, scratch: &mut Scratch, pages: u32) {
-    let lowest = scratch
-        .cursor
-        .lowest_address(&ARCH, &UserMemory)
-        .unwrap_or(0);
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn hand_over(workspace: Workspace, pages: u32) -> i64 {
+    let Some(scratch) = workspace.scratch() else {
+        return 0;
+    };
+    let lowest = scratch.cursor.lowest_address(&ARCH, &UserMemory);
     let frames = scratch.annotation.frames();
     let (into, cursor) = (
         scratch.words[frames..].as_mut_ptr(),
@@ -177,7 +184,7 @@ fn hand_over(workspace: Workspace, scratch: &mut Scratch, pages: u32) {
         generated::bpf_probe_read_kernel(into.cast(), size_of::<Cursor>() as u32, cursor.cast());
         scratch.annotation.ticket =
             scratch.ticket << 18 | (workspace as u64) << 16 | u64::from(bpf_get_smp_processor_id());
-        bpf_loop(pages, page as *mut c_void, (&raw mut pages_from).cast(), 0);
+        bpf_loop(pages, page as *mut c_void, (&raw mut pages_from).cast(), 0)
     }
 }
 
