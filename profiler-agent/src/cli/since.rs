@@ -11,7 +11,7 @@ use jiff::{Timestamp, Zoned};
 
 use super::report::OutputArgs;
 use crate::capture::Scope;
-use crate::history::{self, Answer, Coverage, Filter, Millis, Period, Query};
+use crate::history::{self, Answer, Coverage, Detail, Filter, Millis, Period, Query};
 use crate::image::Source;
 use crate::output::Format;
 use crate::state::Client;
@@ -21,6 +21,8 @@ use crate::unwind::Store;
 const RECORDED: Millis = 61_000;
 /// The agent is only ever asked for its last minute or so.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// The machine has other work, and what each thread has merged must be merged again.
+const THREADS: usize = 4;
 const GAPS_SHOWN: usize = 8;
 
 #[derive(Args)]
@@ -58,9 +60,14 @@ impl SinceArgs {
         );
         let (scope, mut filter) = (parameters(scope), Filter::default());
         (scope.iter()).try_for_each(|(key, value)| filter.add(key, value))?;
+        let detail = match output.inline {
+            true => Detail::All,
+            false => Detail::of(report.format),
+        };
         let query = Query {
             filter,
-            is_detailed: report.format == Format::Pprof || output.inline,
+            detail,
+            threads: std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(THREADS)),
             ..Query::new(range)
         };
         let is_recent = now.timestamp().as_millisecond() - range.start <= RECORDED;

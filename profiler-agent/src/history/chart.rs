@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use super::query::Plan;
+use super::plan::Plan;
 use super::usage::Usage;
 use super::{Millis, Period};
 

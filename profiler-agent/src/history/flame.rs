@@ -9,8 +9,8 @@ use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 use serde::Serialize;
 
-use super::query::{Part, Plan, Query};
-use super::{Coverage, Millis};
+use super::plan::{Part, Plan};
+use super::{Coverage, Detail, Millis, Query};
 use crate::output::TRUNCATED;
 use crate::output::pprof::sampled;
 use crate::profile::{Profile, State};
@@ -36,7 +36,7 @@ pub struct Flame {
     pub event: Option<Arc<str>>,
     /// Each with its file, and its kind.
     pub names: Vec<(Arc<str>, Arc<str>, Kind)>,
-    /// A node's depth, name and value, parents first. The roots are workloads.
+    /// A node's depth, name and value, parents first. The roots are workloads or processes.
     pub nodes: Vec<(u32, u32, u64)>,
     pub total: u64,
     pub has_waits: bool,
@@ -67,19 +67,21 @@ impl Flame {
         let answer = plan.merge(query)?;
         let (read_ms, mut coverage) = (answer.coverage.total(), answer.coverage);
         coverage.extend(unread);
-        let mut flame = tree(&answer.profile, waits);
+        let mut flame = tree(&answer.profile, query.detail, waits);
         (flame.coverage, flame.read_ms) = (coverage, read_ms);
         Ok(flame)
     }
 }
 
-fn tree(profile: &Profile, waits: bool) -> Flame {
+fn tree(profile: &Profile, detail: Detail, waits: bool) -> Flame {
     let mut names = IndexSet::<_, RandomState>::default();
     let mut name = |name: &Arc<str>, file: &str, kind| {
         names.insert_full((name.clone(), Arc::from(file), kind)).0 as u32
     };
-    let owners = profile.owners.iter();
-    let roots = Vec::from_iter(owners.map(|owner| name(&owner.workload, "", Kind::Workload)));
+    let roots = Vec::from_iter(profile.owners.iter().map(|owner| match detail {
+        Detail::Processes => name(&owner.process, "", Kind::Workload),
+        _ => name(&owner.workload, "", Kind::Workload),
+    }));
     let truncated = name(&TRUNCATED.into(), "", Kind::User);
     let mut functions = vec![None; profile.functions.len()];
 

@@ -11,6 +11,7 @@ mod health;
 mod layout;
 mod moment;
 mod page;
+mod plan;
 mod query;
 mod recorder;
 mod routes;
@@ -34,7 +35,7 @@ pub use coverage::{Coverage, Millis, Period, millis};
 pub use filter::Filter;
 pub use moment::range;
 pub use page::page;
-pub use query::{Answer, Query};
+pub use query::{Answer, Detail, Query};
 pub use routes::routes;
 
 use crate::profile::Slice;
@@ -138,11 +139,11 @@ impl History {
         self.plan(query)?.merge(query)
     }
 
-    fn plan(&self, query: &Query) -> Result<query::Plan> {
+    fn plan(&self, query: &Query) -> Result<plan::Plan> {
         // In this order, no window can leave the recorder unseen.
         let recent = self.recent();
         let listing = layout::Listing::read(&self.state_dir)?;
-        Ok(query::Plan::new(&listing, recent, query))
+        Ok(plan::Plan::new(&listing, recent, query))
     }
 
     fn recent(&self) -> Recent {

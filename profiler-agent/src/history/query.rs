@@ -1,18 +1,39 @@
-//! Merges a range of the history.
+//! A question to the history, and its answer.
 
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::layout::{Listing, Sum, Window};
+use super::layout::Listing;
+use super::plan::Plan;
 use super::recorder::Recent;
 use super::{Coverage, Filter, Period};
 use crate::output::pprof::{self, Selection};
+use crate::output::{About, Format};
 use crate::profile::{Owner, Profile, State, Weight};
 
-/// More damaged files than this are only counted.
-const MAX_WARNINGS: usize = 10;
+/// What sets stacks apart. The less that is, the more are alike, and the quicker they merge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    /// All that is stored.
+    All,
+    /// Functions, and the names of threads.
+    Threads,
+    /// Functions and workloads.
+    Workloads,
+    /// Functions, and the names of processes.
+    Processes,
+}
+
+impl Detail {
+    /// What `format` shows.
+    pub fn of(format: Format) -> Self {
+        match format {
+            Format::Pprof | Format::Perfetto => Self::All,
+            _ => Self::Threads,
+        }
+    }
+}
 
 /// What is asked of the history.
 #[derive(Clone, Debug)]
@@ -23,12 +44,14 @@ pub struct Query {
     pub filter: Filter,
     /// Leaves out the windows up to this one, which the asker has read for itself.
     pub after: u64,
-    /// Whether addresses, processes and labels are kept. Without them, far more stacks are alike.
-    pub is_detailed: bool,
+    /// How much of the files is kept.
+    pub detail: Detail,
     /// Whether it wants a timeline, which only the flight recorder has.
     pub is_timed: bool,
     /// It fails rather than hold more stacks.
     pub max_stacks: usize,
+    /// How many threads read the files.
+    pub threads: usize,
 }
 
 /// A merged range.
@@ -56,19 +79,6 @@ impl std::fmt::Display for TooLarge {
     }
 }
 
-/// One file to read, and the windows that it holds.
-pub(super) struct Part {
-    pub sum: Option<Sum>,
-    pub windows: Vec<Window>,
-}
-
-/// Where the data of a range is. Nothing is in it twice.
-pub(super) struct Plan {
-    pub state_dir: PathBuf,
-    pub parts: Vec<Part>,
-    pub slices: Recent,
-}
-
 impl Query {
     /// All of `range`, in detail.
     pub fn new(range: Period) -> Self {
@@ -76,7 +86,8 @@ impl Query {
             range,
             filter: Filter::default(),
             after: 0,
-            is_detailed: true,
+            detail: Detail::All,
+            threads: 1,
             is_timed: false,
             max_stacks: 10_000_000,
         }
@@ -96,15 +107,18 @@ impl Query {
         }))
     }
 
-    fn owner(&self, owner: Owner) -> Option<Owner> {
-        self.filter.admits(&owner).then(|| match self.is_detailed {
-            true => owner,
-            false => Owner {
-                comm: owner.comm,
-                workload: owner.workload,
-                ..Owner::default()
-            },
-        })
+    pub(super) fn owner(&self, owner: Owner) -> Option<Owner> {
+        if !self.filter.admits(&owner) {
+            return None;
+        }
+        let mut kept = Owner::default();
+        match self.detail {
+            Detail::All => kept = owner,
+            Detail::Threads => kept.comm = owner.comm,
+            Detail::Workloads => kept.workload = owner.workload,
+            Detail::Processes => kept.process = owner.process,
+        }
+        Some(kept)
     }
 
     pub(super) fn check(&self, profile: &Profile) -> Result<()> {
@@ -114,104 +128,6 @@ impl Query {
         );
         Ok(())
     }
-}
-
-impl Plan {
-    pub fn new(listing: &Listing, mut recent: Recent, query: &Query) -> Self {
-        let range = query.range;
-        let is_wanted = |window: &Window| {
-            !query.is_timed
-                && window.number > query.after
-                && window.period.within(range).length() != 0
-        };
-        let mut windows: Vec<_> = listing.windows.iter().copied().filter(is_wanted).collect();
-        // The recorder is finer than the files, so it has the say on the windows that it holds. It may
-        // have lost the beginning of its oldest.
-        if let Some(oldest) = recent.first().cloned() {
-            let number = oldest.window.number;
-            let lost = Period {
-                start: oldest.window.period.start,
-                end: oldest.period.start,
-            };
-            let needs_lost = lost.within(range).length() != 0;
-            windows.retain(|at| at.number < number || at.number == number && needs_lost);
-            if windows.last().is_some_and(|last| last.number == number) {
-                recent.retain(|slice| slice.window.number != number);
-            } else if oldest.window.is_idle && needs_lost && number > query.after {
-                // It is still open, and nothing is missed of it.
-                windows.push(Window {
-                    period: lost,
-                    ..oldest.window
-                });
-            }
-        }
-        recent.retain(|at| at.window.number > query.after && at.period.is_centred_in(range));
-
-        let (mut parts, mut rest) = (Vec::new(), &windows[..]);
-        while let Some(first) = rest.first() {
-            let at = listing.sums.partition_point(|sum| sum.first < first.number);
-            let sum = listing.sums.get(at).copied().filter(|sum| {
-                let last = rest.get((sum.last - sum.first) as usize);
-                sum.first == first.number && last.is_some_and(|last| last.number == sum.last)
-            });
-            let count = sum.map_or(1, |sum| (sum.last - sum.first) as usize + 1);
-            let windows = rest[..count].to_vec();
-            parts.push(Part { sum, windows });
-            rest = &rest[count..];
-        }
-        Self {
-            state_dir: listing.state_dir.clone(),
-            parts,
-            slices: recent,
-        }
-    }
-
-    pub fn merge(&self, query: &Query) -> Result<Answer> {
-        let mut answer = Answer::default();
-        let selection = Selection {
-            owner: &|owner| query.owner(owner),
-            addresses: query.is_detailed,
-        };
-        let read = |path: PathBuf, into: &mut Profile| {
-            let file = std::fs::read(self.state_dir.join(path))?;
-            pprof::read(&file, selection, into).map(drop)
-        };
-        let (profile, coverage) = (&mut answer.profile, &mut answer.coverage);
-        let mut damaged = 0;
-        for Part { sum, windows } in &self.parts {
-            let is_read = sum.is_some_and(|sum| read(sum.path(), profile).is_ok());
-            for window in windows {
-                answer.last_window = window.number;
-                if window.is_idle {
-                    coverage.add(window.period.within(query.range), true);
-                    continue;
-                }
-                match (!is_read).then(|| read(window.path(), profile)) {
-                    None | Some(Ok(())) => coverage.add(window.period, false),
-                    // It has expired since it was listed.
-                    Some(Err(error)) if is_gone(&error) => {}
-                    Some(Err(error)) => {
-                        damaged += 1;
-                        let path = self.state_dir.join(window.path());
-                        let warning = format!("skipped {}: {error:#}", path.display());
-                        (coverage.warnings).extend((damaged <= MAX_WARNINGS).then_some(warning));
-                    }
-                }
-            }
-            query.check(profile)?;
-        }
-        if let more @ 1.. = damaged.saturating_sub(MAX_WARNINGS) {
-            (coverage.warnings).push(format!("skipped {more} more files that cannot be read"));
-        }
-        answer.add_slices(&self.slices, query)?;
-        answer.settle();
-        Ok(answer)
-    }
-}
-
-fn is_gone(error: &anyhow::Error) -> bool {
-    let error = error.downcast_ref::<std::io::Error>();
-    error.is_some_and(|error| error.kind() == ErrorKind::NotFound)
 }
 
 impl Answer {
@@ -235,9 +151,9 @@ impl Answer {
     }
 
     /// What the outputs say of it.
-    pub fn about(&self, title: String) -> crate::output::About {
+    pub fn about(&self, title: String) -> About {
         let coverage = serde_json::json!(self.coverage);
-        crate::output::About {
+        About {
             title,
             time: self.coverage.bounds().map(Period::time),
             counts: [("coverage".to_owned(), coverage)].into_iter().collect(),

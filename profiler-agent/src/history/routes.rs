@@ -3,7 +3,7 @@
 mod parameters;
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use axum::extract::{Path, State};
@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 use super::captures::{Captures, Record};
 use super::chart::Chart;
 use super::flame::Flame;
-use super::{Answer, History, Period, Query, millis};
+use super::{Answer, Detail, History, Period, Query};
 use crate::output::Format;
 use parameters::Parameters;
 
@@ -93,7 +93,7 @@ async fn live(State(api): State<Api>, mut parameters: Parameters) -> Result<Resp
     let format = format(&mut parameters)?;
     let query = for_format(parameters.query(Period::default())?, format);
 
-    let (mut added, start) = (api.history.added.subscribe(), millis(SystemTime::now()));
+    let mut added = api.history.added.subscribe();
     let (mut next, mut answer) = (*added.borrow_and_update(), Answer::default());
     // Lengths are added up, so that setting the clock makes it neither longer nor shorter.
     let mut left = (seconds * 1e3) as i64;
@@ -104,19 +104,14 @@ async fn live(State(api): State<Api>, mut parameters: Parameters) -> Result<Resp
         }
         let mut slices = api.history.recent();
         slices.retain(|slice| {
-            let Period { start: from, end } = slice.period;
-            let is_early = answer.coverage.covered.is_empty()
-                && (from..end).contains(&start)
-                && start > from.midpoint(end);
-            let is_wanted = slice.number >= next && left > 0 && !is_early;
+            let is_wanted = slice.number >= next && left > 0;
             next = next.max(slice.number + 1);
             if is_wanted {
                 left -= slice.period.length();
-                left = if left < slice.period.length() / 2 {
-                    0
-                } else {
-                    left
-                };
+                // Another tick would miss the mark by more.
+                if left < slice.period.length() / 2 {
+                    left = 0;
+                }
             }
             is_wanted
         });
@@ -140,8 +135,14 @@ async fn profile(State(api): State<Api>, mut parameters: Parameters) -> Result<R
 
 async fn flame(State(api): State<Api>, mut parameters: Parameters) -> Result<Response> {
     let (range, waits) = (parameters.range()?, parameters.take("waits").is_some());
-    let mut query = parameters.query(range)?;
-    query.is_detailed = false;
+    let detail = match parameters.take("processes") {
+        Some(_) => Detail::Processes,
+        None => Detail::Workloads,
+    };
+    let query = Query {
+        detail,
+        ..parameters.query(range)?
+    };
     let flame = move |history: &History| Flame::new(history.plan(&query)?, &query, waits);
     api.work(move |history| Ok(Json(flame(history)?).into_response()))
         .await
@@ -193,7 +194,7 @@ fn format(parameters: &mut Parameters) -> anyhow::Result<Format> {
 
 fn for_format(query: Query, format: Format) -> Query {
     Query {
-        is_detailed: format == Format::Pprof,
+        detail: Detail::of(format),
         is_timed: format == Format::Perfetto,
         ..query
     }

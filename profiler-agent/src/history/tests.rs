@@ -94,7 +94,10 @@ fn any_range_has_each_slice_that_it_covers_once() -> Result<()> {
             0 => period(0.0, 800.0),
             _ => period(start, (start + 6.0 + random.f64() * 600.0).min(800.0)),
         };
-        let query = Query::new(range);
+        let query = Query {
+            threads: 1 + round % 3,
+            ..Query::new(range)
+        };
         let whole = history.answer(&query)?;
         // As the command line does it.
         let mut split = query.of_files(folder.path())?;
@@ -251,7 +254,7 @@ fn the_chart_and_the_flame_add_up_to_the_profile() -> Result<()> {
     let listing = Listing::read(folder.path())?;
     // The first is drawn from windows, and the second from sums.
     for query in [900.0, 40_000.0].map(|end| Query::new(period(0.0, end))) {
-        let plan = || query::Plan::new(&listing, Vec::new(), &query);
+        let plan = || plan::Plan::new(&listing, Vec::new(), &query);
         let chart = Chart::new(&plan(), query.range);
         let watched = |step: usize| {
             let start = chart.start + step as Millis * chart.step;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
+use flate2::Compression;
 
 use super::captures::Captures;
 use super::health::Health;
@@ -190,6 +191,7 @@ fn encode(profile: &Profile, period: Period) -> Result<Vec<u8>> {
         ..About::default()
     };
     let mut content = Vec::new();
-    pprof::write_with(Usage::of(profile).header(), profile, &about, &mut content)?;
+    let gzip = (Usage::of(profile).header()).write(&mut content, Compression::new(3));
+    pprof::write_to(gzip, profile, &about)?;
     Ok(content)
 }

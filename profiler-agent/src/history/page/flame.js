@@ -182,7 +182,7 @@ export function showFlame(flames) {
     }, (frame) => rowOf(frame).depth--);
     const rows = [...all.values()].filter(({ name, total }) => total && (matches?.(name) ?? true));
     rows.sort((a, b) => Math.abs(b.own[0] - b.own[1]) - Math.abs(a.own[0] - a.own[1]) || b.total - a.total);
-    const headings = compares ? ["Change in self", "Baseline", "Range"] : ["Self", "Self %", "Total %"];
+    const headings = compares ? ["Self change", "Baseline", "Range"] : ["Self", "Self %", "Total %"];
     const head = headings.map((text) => element("th", "figure", text));
     byId("functions").hidden = rows.length === 0;
     byId("functions").replaceChildren(
@@ -222,7 +222,7 @@ export function showFlame(flames) {
   const sample = (kind) => colour({ ...root, kind }, false);
   const key = compares
     ? [["var(--more)", "More than in the baseline"], ["var(--less)", "Less"]]
-    : [[sample("workload"), "Workload"], [sample("user"), "User code"], [sample("kernel"), "Kernel"]];
+    : [[sample("user"), "User code"], [sample("kernel"), "Kernel"]];
   const hint = compares ? "A width is that of both, per second recorded." : "Click a frame to zoom, and again to go back.";
   byId("key").hidden = size(root) === 0;
   byId("key").replaceChildren(...key.map(([fill, text]) => element("span", "", swatch(fill), text)), hint);

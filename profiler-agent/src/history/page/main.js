@@ -95,7 +95,7 @@ function drawChart() {
 async function loadFlame(periods, signal) {
   const waits = state().has("waits");
   /** @type {Parameters} */
-  const parameters = waits ? [...scope(), ["waits", "1"]] : scope();
+  const parameters = [...scope(), ...[...state()].filter(([key]) => key === "waits" || key === "processes")];
   /** @type {import("./flame.js").Flame[]} */
   const flames = await Promise.all(periods.map(async (period) => (await get("flame", [...range(period), ...parameters], signal)).json()));
   const notes = flames.flatMap((flame, side) => {
@@ -123,6 +123,8 @@ async function loadFlame(periods, signal) {
   byId("states").hidden = !waits && !flame.has_waits;
   press(byId("running"), !waits);
   press(byId("waits"), waits);
+  press(byId("workloads"), !state().has("processes"));
+  press(byId("processes"), state().has("processes"));
   redrawFlame = showFlame(flames);
 }
 
@@ -170,6 +172,8 @@ byId("refresh").onclick = () => {
 byId("narrow").onclick = () => change({ view: period("selected"), selected: "" });
 byId("running").onclick = () => change({ waits: "" });
 byId("waits").onclick = () => change({ waits: "1" });
+byId("workloads").onclick = () => change({ processes: "" });
+byId("processes").onclick = () => change({ processes: "1" });
 byId("scope").onchange = () => change({ scope: byId("scope").value.trim() });
 byId("search").oninput = () => redrawFlame();
 byId("compare").onclick = () => {

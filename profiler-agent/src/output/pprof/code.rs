@@ -27,6 +27,8 @@ enum Location<'a> {
 pub struct Code<'a> {
     profile: &'a Profile,
     locations: IndexSet<Location<'a>>,
+    /// The ID of each frame that is a location by itself, or 0. It saves most of the hashing.
+    alone: Vec<u64>,
 }
 
 impl<'a> Code<'a> {
@@ -34,18 +36,29 @@ impl<'a> Code<'a> {
         Self {
             profile,
             locations: IndexSet::default(),
+            alone: vec![0; profile.frames.len()],
         }
     }
 
     /// The locations of a stack.
     pub fn stack(&mut self, frames: &'a [u32], is_truncated: bool) -> Vec<u64> {
         let all = &self.profile.frames;
-        frames
-            .split_inclusive(|&frame| !all[frame as usize].is_inlined)
-            .map(Location::Frames)
-            .chain(is_truncated.then_some(Location::Truncated))
-            .map(|location| id(self.locations.insert_full(location).0))
-            .collect()
+        let mut add = |location| id(self.locations.insert_full(location).0);
+        let mut ids = Vec::with_capacity(frames.len() + 1);
+        for frames in frames.split_inclusive(|&frame| !all[frame as usize].is_inlined) {
+            ids.push(match *frames {
+                [frame] => {
+                    let known = &mut self.alone[frame as usize];
+                    if *known == 0 {
+                        *known = add(Location::Frames(frames));
+                    }
+                    *known
+                }
+                _ => add(Location::Frames(frames)),
+            });
+        }
+        ids.extend(is_truncated.then(|| add(Location::Truncated)));
+        ids
     }
 
     /// The location that stands for a whole function.

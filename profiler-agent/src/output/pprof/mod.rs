@@ -14,7 +14,8 @@ use std::borrow::Cow;
 use std::io::{self, Write};
 use std::time::UNIX_EPOCH;
 
-use flate2::{Compression, GzBuilder};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 use prost::Message;
@@ -29,19 +30,18 @@ pub use schema::Profile as Encoded;
 
 /// Writes `profile`, which holds the samples of one event.
 pub fn write(profile: &Profile, about: &About, out: &mut impl Write) -> io::Result<()> {
-    write_with(GzBuilder::new(), profile, about, out)
+    write_to(GzEncoder::new(out, Compression::fast()), profile, about)
 }
 
-/// The same, under a gzip header of the caller's.
-pub fn write_with(
-    header: GzBuilder,
+/// The same, with a gzip header and level of the caller's.
+pub fn write_to(
+    mut gzip: GzEncoder<impl Write>,
     profile: &Profile,
     about: &About,
-    out: &mut impl Write,
 ) -> io::Result<()> {
     let mut strings = Strings(IndexSet::from_iter(["".into()]));
     let (mut message, mut code) = (schema::Profile::default(), code::Code::new(profile));
-    let samples = samples::encode(profile, &mut code, &mut strings, &mut message);
+    samples::encode(profile, &mut code, &mut strings, &mut message, &mut gzip)?;
     let kernel = code.write(&mut strings, &mut message);
     let notes = notes::Notes::new(profile, about, kernel).to_comment();
     message.comment.push(strings.add(notes.into()));
@@ -53,8 +53,6 @@ pub fn write_with(
         message.duration_nanos = duration.as_nanos() as i64;
     }
     message.string_table = strings.0.into_iter().map(Cow::into_owned).collect();
-    let mut gzip = header.write(out, Compression::new(2));
-    gzip.write_all(&samples)?;
     gzip.write_all(&message.encode_to_vec())?;
     gzip.try_finish()
 }

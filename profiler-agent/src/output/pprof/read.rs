@@ -8,6 +8,7 @@ use std::io::Read;
 use anyhow::{Context, Result, ensure};
 use flate2::bufread::GzDecoder;
 use foldhash::HashMap;
+use indexmap::map::RawEntryApiV1;
 use serde_json::{Map, Value};
 
 use super::samples::{BRANCHES, SAMPLES, TRACE, TYPES, WAITS};
@@ -36,7 +37,8 @@ impl Selection<'static> {
 }
 
 enum Row {
-    Stack(Stack, Weight),
+    /// An index into the profile's stacks.
+    Stack(usize, Weight),
     Traced((u32, u32), Traced),
     TracedTime(u32, u64),
     Branch(Edge, Taken),
@@ -51,6 +53,27 @@ pub fn read(file: &[u8], selection: Selection, into: &mut Profile) -> Result<Map
         .read_to_end(&mut bytes)?;
     ensure!((bytes.len() as u64) < MAX_BYTES, "it is over 1 GiB");
     let (mut tables, samples) = Tables::parse(&bytes, selection.addresses)?;
+    let known = into.stacks.len();
+    let rows = rows(&samples, &mut tables, selection, into);
+    for row in rows.inspect_err(|_| into.stacks.truncate(known))? {
+        match row {
+            Row::Stack(stack, weight) => into.stacks[stack] += weight,
+            Row::Traced(key, traced) => *into.traced.entry(key).or_default() += traced,
+            Row::TracedTime(owner, time) => *into.traced_ns.entry(owner).or_default() += time,
+            Row::Branch(edge, taken) => *into.branches.entry(edge).or_default() += taken,
+        }
+    }
+    into.totals += tables.notes.totals();
+    Ok(tables.notes.counts)
+}
+
+/// What the samples add to `into`, which gains their stacks, but as yet no weight.
+fn rows(
+    samples: &[&[u8]],
+    tables: &mut Tables,
+    selection: Selection,
+    into: &mut Profile,
+) -> Result<Vec<Row>> {
     let measures = (tables.notes.measures())
         .map(|measure| measure.map(|measure| into.measures.insert_full(measure).0 as u32));
     let measure = |index: usize| measures[index].context("a sample has no event");
@@ -63,8 +86,9 @@ pub fn read(file: &[u8], selection: Selection, into: &mut Profile) -> Result<Map
         .collect();
 
     let mut owners = HashMap::<&[u8], Option<(u32, State)>>::default();
-    let mut rows = Vec::with_capacity(samples.len());
-    for mut sample in samples {
+    let (mut rows, mut stack) = (Vec::with_capacity(samples.len()), Stack::default());
+    let mut last = None;
+    for mut sample in samples.iter().copied() {
         let (first, locations) = wire::field(&mut sample)?;
         let (second, numbers) = wire::field(&mut sample)?;
         ensure!(
@@ -72,8 +96,12 @@ pub fn read(file: &[u8], selection: Selection, into: &mut Profile) -> Result<Map
             "another program has rewritten it"
         );
         // What is left are the labels, and those of one owner are the same bytes.
-        let of = match owners.get(sample) {
-            Some(&known) => known,
+        let same = last.filter(|&(labels, _)| labels == sample);
+        let of = match same
+            .map(|(_, of)| of)
+            .or_else(|| owners.get(sample).copied())
+        {
+            Some(known) => known,
             None => {
                 let (owner, state) = labels::decode(sample, |index| tables.string(index))?;
                 let owner = (selection.owner)(owner);
@@ -81,6 +109,7 @@ pub fn read(file: &[u8], selection: Selection, into: &mut Profile) -> Result<Map
                 *owners.entry(sample).or_insert(of)
             }
         };
+        last = Some((sample, of));
         let Some((owner, state)) = of else { continue };
         let mut values = [0; TYPES.len()];
         for (column, value) in columns.iter().zip(wire::numbers(numbers)) {
@@ -93,15 +122,13 @@ pub fn read(file: &[u8], selection: Selection, into: &mut Profile) -> Result<Map
         let mut ids = wire::numbers(locations);
         let mut next_id = || ids.next().context("a sample lacks a location")?;
         rows.push(if weight != [0, 0] {
-            let mut stack = Stack {
-                measure: measure(is_wait.into())?,
-                owner,
-                state,
-                ..Stack::default()
-            };
+            (stack.measure, stack.owner, stack.state) = (measure(is_wait.into())?, owner, state);
             tables.stack(locations, &mut stack, into)?;
-            let (samples, period) = (weight[0], weight[1]);
-            Row::Stack(stack, Weight { samples, period })
+            // Only a new stack is copied.
+            let entry = into.stacks.raw_entry_mut_v1().from_key(&stack);
+            let (index, samples, period) = (entry.index(), weight[0], weight[1]);
+            entry.or_insert_with(|| (stack.clone(), Weight::default()));
+            Row::Stack(index, Weight { samples, period })
         } else if let [count, predicted, mispredicted] = values[BRANCHES]
             && count != 0
         {
@@ -131,15 +158,5 @@ pub fn read(file: &[u8], selection: Selection, into: &mut Profile) -> Result<Map
             continue;
         });
     }
-
-    for row in rows {
-        match row {
-            Row::Stack(stack, weight) => *into.stacks.entry(stack).or_default() += weight,
-            Row::Traced(key, traced) => *into.traced.entry(key).or_default() += traced,
-            Row::TracedTime(owner, time) => *into.traced_ns.entry(owner).or_default() += time,
-            Row::Branch(edge, taken) => *into.branches.entry(edge).or_default() += taken,
-        }
-    }
-    into.totals += tables.notes.totals();
-    Ok(tables.notes.counts)
+    Ok(rows)
 }

@@ -1,5 +1,6 @@
 //! The sample types, and the samples.
 
+use std::io::{self, Write};
 use std::ops::Range;
 
 use foldhash::HashMap;
@@ -36,12 +37,20 @@ struct Encoder<'a, 'b> {
     has_waits: bool,
     numbers: Vec<u8>,
     sample: Vec<u8>,
-    out: Vec<u8>,
+    /// Whole sample fields, on their way to `out`.
+    pending: Vec<u8>,
+    out: &'b mut dyn Write,
 }
 
 impl Encoder<'_, '_> {
     /// Adds a sample whose `values` are those of the types in `group`.
-    fn add(&mut self, locations: &[u64], group: Range<usize>, values: &[u64], of: (u32, State)) {
+    fn add(
+        &mut self,
+        locations: &[u64],
+        group: Range<usize>,
+        values: &[u64],
+        of: (u32, State),
+    ) -> io::Result<()> {
         self.sample.clear();
         self.numbers.clear();
         for &location in locations {
@@ -59,17 +68,23 @@ impl Encoder<'_, '_> {
             labels::encode(owner, self.has_waits.then_some(of.1), self.strings)
         });
         self.sample.extend_from_slice(labels);
-        wire::put(wire::SAMPLE, &self.sample, &mut self.out);
+        wire::put(wire::SAMPLE, &self.sample, &mut self.pending);
+        if self.pending.len() >= 64 << 10 {
+            self.out.write_all(&self.pending)?;
+            self.pending.clear();
+        }
+        Ok(())
     }
 }
 
-/// Gives `message` its types, and returns its encoded sample fields.
+/// Gives `message` its types, and writes its sample fields to `out`.
 pub fn encode<'a>(
     profile: &'a Profile,
     code: &mut Code<'a>,
     strings: &mut Strings<'a>,
     message: &mut schema::Profile,
-) -> Vec<u8> {
+    out: &mut dyn Write,
+) -> io::Result<()> {
     let (mut sampled, mut has_waits) = (Weight::default(), false);
     for (stack, &weight) in &profile.stacks {
         match stack.state {
@@ -110,11 +125,12 @@ pub fn encode<'a>(
         has_waits,
         numbers: Vec::new(),
         sample: Vec::new(),
-        out: Vec::new(),
+        pending: Vec::new(),
+        out,
     };
     // Neighbours that share an owner compress far better.
     let mut stacks = Vec::from_iter(&profile.stacks);
-    stacks.sort_by_key(|(stack, _)| stack.owner);
+    stacks.sort_by_cached_key(|(stack, _)| stack.owner);
     for (stack, weight) in stacks {
         let group = match stack.state {
             State::Running => SAMPLES,
@@ -122,24 +138,24 @@ pub fn encode<'a>(
         };
         let locations = code.stack(&stack.frames, stack.truncated);
         let values = [weight.samples, weight.period];
-        encoder.add(&locations, group, &values, (stack.owner, stack.state));
+        encoder.add(&locations, group, &values, (stack.owner, stack.state))?;
     }
     for (&(owner, function), traced) in &profile.traced {
         let (locations, values) = (
             [code.function(function)],
             [traced.instructions, traced.calls, 0],
         );
-        encoder.add(&locations, TRACE, &values, (owner, State::Running));
+        encoder.add(&locations, TRACE, &values, (owner, State::Running))?;
     }
     for (&owner, &time) in &profile.traced_ns {
-        encoder.add(&[], TRACE, &[0, 0, time], (owner, State::Running));
+        encoder.add(&[], TRACE, &[0, 0, time], (owner, State::Running))?;
     }
     // As a stack, the branch is the caller of its target.
     for (edge, taken) in &profile.branches {
         let ends =
             [&edge.to, &edge.from].map(|end| code.stack(std::slice::from_ref(end), false)[0]);
         let values = [taken.count, taken.predicted, taken.mispredicted];
-        encoder.add(&ends, BRANCHES, &values, (edge.owner, State::Running));
+        encoder.add(&ends, BRANCHES, &values, (edge.owner, State::Running))?;
     }
-    encoder.out
+    encoder.out.write_all(&encoder.pending)
 }

@@ -200,7 +200,7 @@ fn a_damaged_file_adds_all_or_nothing() {
         let mut bytes = unpacked(&written(&random_profile(&mut random, "cpu-clock", 4)));
         let at = random.usize(..bytes.len());
         bytes[at] = random.u8(..);
-        let mut gzip = GzBuilder::new().write(Vec::new(), Compression::none());
+        let mut gzip = GzEncoder::new(Vec::new(), Compression::none());
         gzip.write_all(&bytes).unwrap();
         let mut profile = Profile::default();
         if read(&gzip.finish().unwrap(), Selection::ALL, &mut profile).is_err() {

@@ -32,10 +32,22 @@ pub fn field<'a>(bytes: &mut &'a [u8]) -> Result<(u32, &'a [u8])> {
 /// The numbers of a packed field.
 pub fn numbers(mut bytes: &[u8]) -> impl Iterator<Item = Result<u64>> {
     std::iter::from_fn(move || {
-        let number = (!bytes.is_empty()).then(|| decode_varint(&mut bytes))?;
-        Some(number.map_err(|error| {
-            bytes = &[];
-            error.into()
-        }))
+        // Nearly all have one or two bytes.
+        let (number, rest) = match *bytes {
+            [] => return None,
+            [low @ ..0x80, ref rest @ ..] => (u64::from(low), rest),
+            [low, high @ ..0x80, ref rest @ ..] => {
+                (u64::from(low & 0x7f) | u64::from(high) << 7, rest)
+            }
+            _ => match decode_varint(&mut bytes) {
+                Ok(number) => (number, bytes),
+                Err(error) => {
+                    bytes = &[];
+                    return Some(Err(error.into()));
+                }
+            },
+        };
+        bytes = rest;
+        Some(Ok(number))
     })
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use foldhash::HashMap;
 use prost::Message;
 
 use crate::image::Module;
@@ -12,9 +13,6 @@ use crate::output::pprof::code::BASE;
 use crate::output::pprof::notes::Notes;
 use crate::output::pprof::{schema, wire};
 use crate::profile::{Frame, Function, Profile, Stack};
-
-/// An entry, and what it has become.
-type Entry<'a, T> = (&'a [u8], Option<T>);
 
 #[derive(Default)]
 pub struct Tables<'a> {
@@ -24,9 +22,12 @@ pub struct Tables<'a> {
     strings: Vec<(&'a str, Option<Arc<str>>)>,
     /// By ID, as are the next two.
     mappings: Vec<(schema::Mapping, Option<u32>)>,
-    functions: Vec<Entry<'a, u32>>,
-    /// Each becomes a part of `frames`, which is empty for the root of a stack that was cut short.
-    locations: Vec<Entry<'a, Range<u32>>>,
+    functions: Vec<(&'a [u8], Option<u32>)>,
+    locations: Vec<&'a [u8]>,
+    /// What each location has become, if that is one frame. Apart from the rest, it stays in the cache.
+    single: Vec<Option<u32>>,
+    /// The other locations, as parts of `frames`. That of a stack that was cut short has none.
+    several: HashMap<u64, Range<usize>>,
     frames: Vec<u32>,
     addresses: bool,
     /// Kept for its allocation.
@@ -51,13 +52,14 @@ impl<'a> Tables<'a> {
                 (1, kind) => types.push(schema::ValueType::decode(kind)?.r#type as u64),
                 (wire::SAMPLE, sample) => samples.push(sample),
                 (3, mapping) => tables.mappings.push((Message::decode(mapping)?, None)),
-                (4, location) => tables.locations.push((location, None)),
+                (4, location) => tables.locations.push(location),
                 (5, function) => tables.functions.push((function, None)),
                 (6, text) => tables.strings.push((str::from_utf8(text)?, None)),
                 (13, indices) => comments = wire::numbers(indices).collect::<Result<_>>()?,
                 _ => {}
             }
         }
+        tables.single = vec![None; tables.locations.len()];
         tables.mappings.sort_by_key(|(mapping, _)| mapping.id);
         let text = |index: u64| tables.strings.get(index as usize).map_or("", |text| text.0);
         let notes = Notes::from_comments(comments.into_iter().map(text))?;
@@ -72,20 +74,23 @@ impl<'a> Tables<'a> {
 
     /// Gives `stack` the frames of the packed location `ids`.
     pub fn stack(&mut self, ids: &[u8], stack: &mut Stack, into: &mut Profile) -> Result<()> {
-        let count = ids.iter().filter(|&&byte| byte < 0x80).count();
-        stack.frames.reserve_exact(count);
+        stack.frames.clear();
         for id in wire::numbers(ids) {
             let id = id?;
-            let frames = match &by_id(&mut self.locations, id)?.1 {
+            if let Some(&Some(frame)) = self.single.get((id as usize).wrapping_sub(1)) {
+                stack.frames.push(frame);
+                stack.truncated = false;
+                continue;
+            }
+            let frames = match self.several.get(&id) {
                 Some(known) => known.clone(),
-                None => {
-                    let frames = self.location(id, self.addresses, into)?;
-                    by_id(&mut self.locations, id)?.1.insert(frames).clone()
-                }
+                None => self.location(id, self.addresses, into)?,
             };
+            stack.frames.extend(&self.frames[frames.clone()]);
             stack.truncated = frames.is_empty();
-            for at in frames {
-                stack.frames.push(self.frames[at as usize]);
+            match frames.len() {
+                1 => *by_id(&mut self.single, id)? = self.frames.pop(),
+                _ => _ = self.several.insert(id, frames),
             }
         }
         ensure!(!stack.frames.is_empty(), "a stack has no frame");
@@ -95,22 +100,22 @@ impl<'a> Tables<'a> {
     /// The frame at a location, with its address.
     pub fn frame(&mut self, id: u64, into: &mut Profile) -> Result<u32> {
         let last = self.location(id, true, into)?.next_back();
-        Ok(self.frames[last.context("a branch has no place")? as usize])
+        Ok(self.frames[last.context("a branch has no place")?])
     }
 
     /// The function that a location stands for.
     pub fn function(&mut self, id: u64, into: &mut Profile) -> Result<u32> {
-        let location = schema::Location::decode(by_id(&mut self.locations, id)?.0)?;
+        let location = schema::Location::decode(*by_id(&mut self.locations, id)?)?;
         let line = location.line.first().context("a location has no line")?;
         self.function_in(location.mapping_id, line.function_id, into)
     }
 
-    fn location(&mut self, id: u64, addresses: bool, into: &mut Profile) -> Result<Range<u32>> {
+    fn location(&mut self, id: u64, addresses: bool, into: &mut Profile) -> Result<Range<usize>> {
         let mut location = std::mem::take(&mut self.location);
         location.clear();
-        location.merge(by_id(&mut self.locations, id)?.0)?;
+        location.merge(*by_id(&mut self.locations, id)?)?;
         ensure!(location.id == id, "its locations are out of order");
-        let (first, lines) = (self.frames.len() as u32, &location.line);
+        let (first, lines) = (self.frames.len(), &location.line);
         for (depth, line) in lines.iter().enumerate() {
             if location.mapping_id == 0 {
                 break;
@@ -127,7 +132,7 @@ impl<'a> Tables<'a> {
             self.frames.push(into.frames.insert_full(frame).0 as u32);
         }
         self.location = location;
-        Ok(first..self.frames.len() as u32)
+        Ok(first..self.frames.len())
     }
 
     fn function_in(&mut self, mapping: u64, id: u64, into: &mut Profile) -> Result<u32> {
