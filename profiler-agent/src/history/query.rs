@@ -180,6 +180,7 @@ impl Answer {
                 ));
                 let stacks = &mut profile.stacks;
                 stacks.retain(|stack, _| stack.measure != other || stack.state != State::Running);
+                profile.operations.retain(|stack, _| stack.measure != other);
                 profile.branches.retain(|edge, _| edge.measure != other);
             }
         }

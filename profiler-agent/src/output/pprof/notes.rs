@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 use crate::lbr::Stitch;
 use crate::output::About;
 use crate::profile::{Measure, Profile, State, Totals};
+use crate::record::spe::Loss;
 use crate::trace::{Skip, TraceError};
 use crate::unwind::TRUNCATIONS;
 
@@ -47,7 +48,9 @@ impl Notes {
         let plain = counters(&mut totals).map(|(name, count)| (name, *count));
         let skipped = Skip::ALL.map(|cause| (skipped(cause), trace.skipped_bytes(cause)));
         let errors = TraceError::ALL.map(|cause| (error(cause), trace.errors(cause)));
-        let totals = plain.chain(skipped).chain(errors);
+        let spe = profile.totals.spe_losses.unwrap_or_default().by_cause();
+        let spe = spe.map(|(cause, count)| (left_out(cause), count));
+        let totals = plain.chain(skipped).chain(errors).chain(spe);
         Self {
             event: sampled(profile).map(pair),
             wait_event: wait.map(|stack| pair(&profile.measures[stack.measure as usize])),
@@ -83,8 +86,17 @@ impl Notes {
         for cause in TraceError::ALL {
             totals.trace.add_errors(cause, stored(error(cause)));
         }
+        for (loss, cause) in Loss::ALL {
+            if let count @ 1.. = stored(left_out(cause)) {
+                totals.spe_losses.get_or_insert_default()[loss] = count;
+            }
+        }
         totals
     }
+}
+
+fn left_out(cause: &str) -> String {
+    format!("spe_left_out.{cause}")
 }
 
 fn skipped(cause: Skip) -> String {

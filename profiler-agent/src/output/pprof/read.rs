@@ -11,9 +11,9 @@ use foldhash::HashMap;
 use indexmap::map::RawEntryApiV1;
 use serde_json::{Map, Value};
 
-use super::samples::{BRANCHES, SAMPLES, TRACE, TYPES, WAITS};
+use super::samples::{BRANCHES, OPERATIONS, SAMPLES, TRACE, TYPES, WAITS};
 use super::{labels, wire};
-use crate::profile::{Edge, Owner, Profile, Stack, State, Taken, Traced, Weight};
+use crate::profile::{Edge, Operations, Owner, Profile, Stack, State, Taken, Traced, Weight};
 use tables::Tables;
 
 /// The most that a file may unpack to.
@@ -39,6 +39,7 @@ impl Selection<'static> {
 enum Row {
     /// An index into the profile's stacks.
     Stack(usize, Weight),
+    Operations(Box<(Stack, Operations)>),
     Traced((u32, u32), Traced),
     TracedTime(u32, u64),
     Branch(Edge, Taken),
@@ -58,6 +59,10 @@ pub fn read(file: &[u8], selection: Selection, into: &mut Profile) -> Result<Map
     for row in rows.inspect_err(|_| into.stacks.truncate(known))? {
         match row {
             Row::Stack(stack, weight) => into.stacks[stack] += weight,
+            Row::Operations(row) => {
+                *into.operations.entry(row.0).or_default() += row.1;
+                into.totals.spe_losses.get_or_insert_default();
+            }
             Row::Traced(key, traced) => *into.traced.entry(key).or_default() += traced,
             Row::TracedTime(owner, time) => *into.traced_ns.entry(owner).or_default() += time,
             Row::Branch(edge, taken) => *into.branches.entry(edge).or_default() += taken,
@@ -121,14 +126,19 @@ fn rows(
         let weight = &values[if is_wait { WAITS } else { SAMPLES }];
         let mut ids = wire::numbers(locations);
         let mut next_id = || ids.next().context("a sample lacks a location")?;
-        rows.push(if weight != [0, 0] {
+        let row = if weight != [0, 0] {
             (stack.measure, stack.owner, stack.state) = (measure(is_wait.into())?, owner, state);
             tables.stack(locations, &mut stack, into)?;
             // Only a new stack is copied.
             let entry = into.stacks.raw_entry_mut_v1().from_key(&stack);
             let (index, samples, period) = (entry.index(), weight[0], weight[1]);
             entry.or_insert_with(|| (stack.clone(), Weight::default()));
-            Row::Stack(index, Weight { samples, period })
+            let weight = Weight { samples, period };
+            if values[OPERATIONS].iter().any(|&value| value != 0) {
+                let counts = Operations::from_estimates(&values[OPERATIONS], weight);
+                rows.push(Row::Operations((stack.clone(), counts).into()));
+            }
+            Row::Stack(index, weight)
         } else if let [count, predicted, mispredicted] = values[BRANCHES]
             && count != 0
         {
@@ -156,7 +166,8 @@ fn rows(
             Row::Traced((owner, tables.function(next_id()?, into)?), traced)
         } else {
             continue;
-        });
+        };
+        rows.push(row);
     }
     Ok(rows)
 }

@@ -8,10 +8,10 @@ use prost::encoding::encode_varint;
 
 use super::code::Code;
 use super::{Strings, labels, notes, schema, wire};
-use crate::profile::{Profile, State, Weight};
+use crate::profile::{Operations, Profile, State, Weight};
 
 /// Every sample type. A profile has the groups that it needs, and the second type is its event.
-pub const TYPES: [(&str, &str); 10] = [
+pub const TYPES: [(&str, &str); 19] = [
     ("samples", "count"),
     ("cpu", "nanoseconds"),
     ("waits", "count"),
@@ -22,11 +22,22 @@ pub const TYPES: [(&str, &str); 10] = [
     ("taken_branches", "count"),
     ("predicted_branches", "count"),
     ("mispredicted_branches", "count"),
+    ("spe_latency_cycles", "count"),
+    ("spe_operations", "count"),
+    ("spe_accesses", "count"),
+    ("spe_access_latency_cycles", "count"),
+    ("spe_l1d_misses", "count"),
+    ("spe_llc_misses", "count"),
+    ("spe_tlb_misses", "count"),
+    ("spe_branches", "count"),
+    ("spe_mispredictions", "count"),
 ];
 pub const SAMPLES: Range<usize> = 0..2;
 pub const WAITS: Range<usize> = 2..4;
 pub const TRACE: Range<usize> = 4..7;
 pub const BRANCHES: Range<usize> = 7..10;
+/// In the order of [`Operations::COUNTS`]. A sample has these beside its [`SAMPLES`].
+pub const OPERATIONS: Range<usize> = 10..10 + Operations::COUNTS.len();
 
 struct Encoder<'a, 'b> {
     profile: &'a Profile,
@@ -98,6 +109,7 @@ pub fn encode<'a>(
         (WAITS, has_waits),
         (TRACE, has_trace),
         (BRANCHES, !profile.branches.is_empty()),
+        (OPERATIONS, !profile.operations.is_empty()),
     ];
     let groups = groups.into_iter().filter(|(_, is_needed)| *is_needed);
     let columns: Vec<_> = groups.flat_map(|(group, _)| group).collect();
@@ -137,8 +149,17 @@ pub fn encode<'a>(
             _ => WAITS,
         };
         let locations = code.stack(&stack.frames, stack.truncated);
-        let values = [weight.samples, weight.period];
-        encoder.add(&locations, group, &values, (stack.owner, stack.state))?;
+        let mut values = [0; TYPES.len()];
+        values[group].copy_from_slice(&[weight.samples, weight.period]);
+        if let Some(operations) = profile.operations.get(stack) {
+            values[OPERATIONS].copy_from_slice(&operations.estimates());
+        }
+        encoder.add(
+            &locations,
+            0..TYPES.len(),
+            &values,
+            (stack.owner, stack.state),
+        )?;
     }
     for (&(owner, function), traced) in &profile.traced {
         let (locations, values) = (

@@ -212,3 +212,28 @@ fn a_damaged_file_adds_all_or_nothing() {
     }
     assert!(refused > 300, "{refused}");
 }
+
+#[test]
+fn spe_counts_are_scaled_by_the_period_and_come_back() {
+    let mut profile = random_profile(&mut Rng::with_seed(3), "spe", 1);
+    let (mut stack, _) = profile.stacks.pop().unwrap();
+    stack.state = State::Running;
+    let (counts, period) = ([900, 9, 7, 800, 5, 4, 3, 2, 1], 9 * 4096);
+    let operations = crate::profile::Operations { counts, period };
+    profile.operations.insert(stack.clone(), operations);
+    profile.stacks.insert(stack, Weight { samples: 9, period });
+    profile.totals.spe_losses.get_or_insert_default()[crate::record::spe::Loss::Unowned] = 6;
+
+    let file = written(&profile);
+    let message = Encoded::decode(&unpacked(&file)[..]).unwrap();
+    let types = message.sample_type.iter();
+    let types = types.map(|kind| &message.string_table[kind.r#type as usize]);
+    let values = Vec::from_iter(types.zip(&message.sample[0].value));
+    for ((name, _), count) in crate::profile::Operations::COUNTS.iter().zip(counts) {
+        assert!(values.contains(&(&format!("spe_{name}"), &(count as i64 * 4096))));
+    }
+    let mut found = Profile::default();
+    read(&file, Selection::ALL, &mut found).unwrap();
+    assert!(found.operations.values().eq([&operations]));
+    assert_eq!(meaning(&found), meaning(&profile));
+}
