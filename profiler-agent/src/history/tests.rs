@@ -80,7 +80,7 @@ fn any_range_has_each_slice_that_it_covers_once() -> Result<()> {
     let history = History::start(folder.path(), Settings::default())?;
     (slices[110..].iter()).for_each(|slice| history.add(&slice.clone().into()));
     while all(folder.path()).coverage.bounds() < Some(period(0.0, 790.0)) {
-        std::thread::yield_now();
+        std::thread::sleep(Duration::from_millis(20));
     }
     let listing = Listing::read(folder.path())?;
     assert!(!listing.sums.is_empty());

@@ -26,7 +26,7 @@ pub use notes::sampled;
 pub use read::{Selection, read};
 
 #[cfg(test)]
-pub use schema::Profile as Encoded;
+pub(super) use schema::Profile as Encoded;
 
 /// Writes `profile`, which holds the samples of one event.
 pub fn write(profile: &Profile, about: &About, out: &mut impl Write) -> io::Result<()> {
