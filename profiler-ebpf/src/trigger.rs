@@ -43,6 +43,8 @@ pub struct Settings {
     pub has_probes: u32,
     /// Not zero once a Go function is probed.
     pub has_goroutines: u64,
+    /// With probes, the offsets of `task_struct::utask`, and of `xol_vaddr` and `vaddr` in that.
+    pub stepping: [u32; 4],
     /// For the scheduler's programs.
     pub waits: WaitSettings,
 }

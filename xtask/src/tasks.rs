@@ -30,6 +30,7 @@ const TRACING: &[Package] = &[
 const PROFILED: &[Package] = &[
     ("binutils-aarch64-linux-gnu", "aarch64-linux-gnu-as"),
     ("git", "git"),
+    ("systemtap-sdt-dev", "dtrace"),
     ("golang-go", "go"),
     ("nodejs", "node"),
     ("default-jdk-headless", "javac"),

@@ -132,11 +132,16 @@ impl Timing {
                 .map(|_| Default::default())
                 .collect(),
         };
+        let btf = Btf::read().context("--off-cpu and --when need the kernel's BTF")?;
         let mut values = Settings {
+            stepping: needs
+                .probes
+                .then(|| stepping(&btf).ok())
+                .flatten()
+                .unwrap_or_default(),
             has_triggers: needs.triggers().into(),
             has_probes: needs.probes.into(),
-            waits: wait_settings(sampling.off_cpu)
-                .context("--off-cpu and --when need the kernel's BTF")?,
+            waits: wait_settings(&btf, sampling.off_cpu)?,
             ..Zeroable::zeroed()
         };
         let rate = u64::from(sampling.capture_rate.max(1));
@@ -214,8 +219,17 @@ impl Timing {
     }
 }
 
-fn wait_settings(is_profiled: bool) -> Result<WaitSettings> {
-    let btf = Btf::read()?;
+fn stepping(btf: &Btf) -> Result<[u32; 4]> {
+    let state = |member| btf.offset("uprobe_task", &[member]);
+    Ok([
+        btf.offset("task_struct", &["utask"])?,
+        state("xol_vaddr")?,
+        state("vaddr")?,
+        0,
+    ])
+}
+
+fn wait_settings(btf: &Btf, is_profiled: bool) -> Result<WaitSettings> {
     // A kernel without CPU quotas lacks these two.
     let quota = btf
         .offset("task_struct", &["se", "cfs_rq"])

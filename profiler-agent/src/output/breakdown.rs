@@ -115,13 +115,14 @@ pub fn write_calls(profile: &Profile, out: &mut impl Write) -> io::Result<()> {
         let owner = &profile.owners[call.stack.owner as usize];
         let time =
             jiff::Zoned::try_from(call.ended_at).map(|time| time.strftime("%T%.3f").to_string());
+        let plural = if call.samples == 1 { "" } else { "s" };
         let trace = match call.traced_ns {
             0 => "no hardware trace".to_owned(),
             ns => format!("trace covers {:.0}%", percent(ns, duration(call))),
         };
         writeln!(
             out,
-            "{} took {:.2?} at {} in {} (pid {}, thread {}): {} samples, {trace}",
+            "{} took {:.2?} at {} in {} (pid {}, thread {}): {} sample{plural}, {trace}",
             call.trigger,
             Duration::from_nanos(duration(call)),
             time.unwrap_or_default(),

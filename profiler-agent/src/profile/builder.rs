@@ -67,6 +67,11 @@ impl<'a> Builder<'a> {
 
     /// Takes the next record.
     pub fn add(&mut self, record: Record<'_>) {
+        if self.wants_only_captures
+            && matches!(record, Record::TraceCopy(copy) if !copy.is_triggered)
+        {
+            return;
+        }
         self.tracing.add(&record, &self.processes, &mut self.namer);
         self.call_stacks.observe(&record);
         let totals = &mut self.namer.profile.totals;

@@ -12,6 +12,7 @@ mod service;
 mod sharing;
 mod stacks;
 mod trace;
+mod triggers;
 
 use std::time::Duration;
 

@@ -2,8 +2,12 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::helpers::{bpf_get_current_task_btf, bpf_probe_read_kernel, bpf_task_pt_regs};
+use aya_ebpf::helpers::{
+    bpf_get_current_task, bpf_get_current_task_btf, bpf_probe_read_kernel, bpf_task_pt_regs,
+};
 use profiler_ebpf::unwind::{Arch, REGISTERS};
+
+use crate::maps::settings;
 
 cfg_select! {
     bpf_target_arch = "x86_64" => {
@@ -44,6 +48,31 @@ pub const LINK: u8 = 30;
 #[inline(always)]
 pub fn is_32_bit(registers: &[u64; REGISTERS]) -> bool {
     is_32_bit_mode(registers[MODE as usize])
+}
+
+/// A member of a kernel structure, whose offset the agent has from BTF.
+#[inline(always)]
+pub fn member<T: Default>(object: u64, offset: u32) -> T {
+    let address = object.wrapping_add(offset.into());
+    // SAFETY: the helper checks the address.
+    unsafe { bpf_probe_read_kernel(address as *const T) }.unwrap_or_default()
+}
+
+/// The kernel steps through a copy of a probed instruction. This is where `pc` would be without that.
+#[inline(always)]
+pub fn in_place(pc: u64) -> u64 {
+    let Some([state, copy, original, _]) = settings().map(|settings| settings.stepping) else {
+        return pc;
+    };
+    if state == 0 {
+        return pc;
+    }
+    // SAFETY: the helper has no preconditions.
+    let state = member(unsafe { bpf_get_current_task() }, state);
+    match pc.wrapping_sub(member(state, copy)) {
+        stepped @ ..16 => member::<u64>(state, original).wrapping_add(stepped),
+        _ => pc,
+    }
 }
 
 /// The address of the current thread's `struct pt_regs`.

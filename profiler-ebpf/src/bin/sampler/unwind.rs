@@ -20,7 +20,7 @@ use profiler_ebpf::unwind::tables::{
 use profiler_ebpf::unwind::{Cursor, End, Memory};
 
 use crate::maps::{Loaded, STACKS, Scratch, Workspace};
-use crate::registers::{ARCH, PT_REGS_WORDS, Registers, is_32_bit};
+use crate::registers::{ARCH, PT_REGS_WORDS, Registers, in_place, is_32_bit};
 
 /// What a `bpf_loop` callback returns.
 const GO_ON: i64 = 0;
@@ -96,6 +96,7 @@ fn start(cursor: &mut Cursor) {
     unsafe {
         generated::bpf_probe_read_kernel(into, 8 * PT_REGS_WORDS as u32, Registers::current().0)
     };
+    cursor.registers[ARCH.pc as usize] = in_place(cursor.registers[ARCH.pc as usize]);
     cursor.start(
         &ARCH,
         (1 << PT_REGS_WORDS) - 1,

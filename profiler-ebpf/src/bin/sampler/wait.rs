@@ -6,7 +6,6 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::helpers::bpf_probe_read_kernel;
 use aya_ebpf::helpers::generated::bpf_get_current_task;
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, HashMap};
@@ -22,7 +21,7 @@ use profiler_ebpf::wait::{
 use crate::calls;
 use crate::maps::{Cpu, Workspace, settings};
 use crate::record::{Record, note, now, programs};
-use crate::registers::Registers;
+use crate::registers::{Registers, member};
 use crate::task::{Current, is_in_scope};
 
 const TASK_DEAD: u32 = 0x80;
@@ -67,13 +66,6 @@ fn thread(task: u64) -> Option<&'static mut Thread> {
     WAITS
         .get_ptr_mut(task)
         .map(|thread| unsafe { &mut *thread })
-}
-
-#[inline(always)]
-fn member<T: Default>(object: u64, offset: u32) -> T {
-    let address = object.wrapping_add(offset.into());
-    // SAFETY: the helper checks the address.
-    unsafe { bpf_probe_read_kernel(address as *const T) }.unwrap_or_default()
 }
 
 #[inline(always)]
