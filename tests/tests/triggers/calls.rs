@@ -119,8 +119,11 @@ fn a_process_that_starts_later_is_probed_and_a_bystander_is_not() -> Result<()> 
         .arg(server()?);
     let mut shell = Running::ready(&mut shell)?;
     let arguments = format!("--pid {} --format summary --count 5", shell.pid());
-    let snapshot =
-        Running::start(when("server:handle_request > 2ms", &arguments).stdout(Stdio::piped()))?;
+    let snapshot = Running::start(
+        when("server:handle_request > 2ms", &arguments)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null()),
+    )?;
     snapshot.wait_for_sampling()?;
     shell.proceed()?;
     let summary: serde_json::Value = serde_json::from_str(&snapshot.finish()?)?;

@@ -169,9 +169,6 @@ struct Armer {
 
 impl Armer {
     fn first(&mut self, scope: &Scope, is_strict: bool) -> Result<HashSet<u32>> {
-        for (slot, rule) in self.rules.iter().enumerate() {
-            self.timing.set_rule(slot, Some(rule));
-        }
         let deadline = Instant::now() + PATIENCE;
         loop {
             let pids = lineage::named_processes(scope);
@@ -236,7 +233,6 @@ impl Armer {
                 }
                 Verdict::Rearm => {
                     log::info!("the trigger `{}` is armed again", rule.name());
-                    self.timing.set_rule(slot, Some(rule));
                     self.probes.rearm(slot);
                 }
             }
@@ -250,15 +246,15 @@ impl Armer {
         self.probes.has_looked()
     }
 
+    /// Arms the triggers that have their probes. The clocks come first, so no call lacks its samples.
     fn publish(&mut self) {
-        let mut is_any_armed = false;
-        for (slot, (budget, rule)) in self.budgets.iter().zip(&self.rules).enumerate() {
-            let is_armed = budget.is_met() && (syscall(rule).is_some() || self.probes.covers(slot));
-            self.timing.set_state(slot, is_armed, budget.overruns);
-            is_any_armed |= is_armed;
-        }
-        if std::mem::replace(&mut self.is_ticking, is_any_armed) != is_any_armed {
-            let switch = if is_any_armed {
+        let is_armed = |(slot, rule): (usize, &Rule)| {
+            self.budgets[slot].is_met() && (syscall(rule).is_some() || self.probes.covers(slot))
+        };
+        let armed: Vec<_> = self.rules.iter().enumerate().map(is_armed).collect();
+        let is_needed = armed.contains(&true);
+        if std::mem::replace(&mut self.is_ticking, is_needed) != is_needed {
+            let switch = if is_needed {
                 PerfEvent::enable
             } else {
                 PerfEvent::disable
@@ -266,6 +262,11 @@ impl Armer {
             if let Err(error) = self.clocks.iter().try_for_each(switch) {
                 log::warn!("cannot switch the clock that samples probed calls: {error}");
             }
+        }
+        for (slot, (rule, is_armed)) in self.rules.iter().zip(armed).enumerate() {
+            self.timing.set_rule(slot, is_armed.then_some(rule));
+            self.timing
+                .set_state(slot, is_armed, self.budgets[slot].overruns);
         }
     }
 }
