@@ -23,6 +23,7 @@ const RECORDED: Millis = 61_000;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// The machine has other work, and what each thread has merged must be merged again.
 const THREADS: usize = 4;
+const MAX_VALUE: usize = 6000;
 const GAPS_SHOWN: usize = 8;
 
 #[derive(Args)]
@@ -58,14 +59,13 @@ impl SinceArgs {
             !matches!(report.format, Format::Perf | Format::Branches),
             "the history has no perf.data and no list of branches: use top, folded, svg, pprof, summary or perfetto"
         );
-        let (scope, mut filter) = (parameters(scope), Filter::default());
-        (scope.iter()).try_for_each(|(key, value)| filter.add(key, value))?;
+        let scope = parameters(scope);
         let detail = match output.inline {
             true => Detail::All,
             false => Detail::of(report.format),
         };
         let query = Query {
-            filter,
+            filter: Filter::new(&scope)?,
             detail,
             threads: std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(THREADS)),
             ..Query::new(range)
@@ -118,7 +118,7 @@ impl Agent<'_> {
         let is_whole = (answer.coverage.bounds()).is_some_and(|all| all.end >= query.range.end);
         if is_running && !is_whole {
             let rest = self.ask(query.range, "pprof", answer.last_window);
-            match rest.and_then(|rest| answer.add_pprof(&rest.body)) {
+            match rest.and_then(|rest| answer.add_pprof(&rest.body, query)) {
                 Err(error) if !is_recent => log::warn!("the last seconds are left out: {error:#}"),
                 result => result?,
             }
@@ -142,7 +142,10 @@ impl Agent<'_> {
             query.append_pair(key, &Timestamp::from_millisecond(time)?.to_string());
         }
         query.extend_pairs([("format", format), ("after", &after.to_string())]);
-        let path = format!("/api/profile?{}", query.extend_pairs(self.scope).finish());
+        // A profile is filtered here once more, so a list that a request has no room for is left out.
+        let fits = |(_, value): &&(_, String)| value.len() < MAX_VALUE || format != "pprof";
+        query.extend_pairs(self.scope.iter().filter(fits));
+        let path = format!("/api/profile?{}", query.finish());
         client.patience(PATIENCE)?.request("GET", &path)?.success()
     }
 }

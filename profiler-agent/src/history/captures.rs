@@ -5,19 +5,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use foldhash::HashMap;
 use prometheus::IntGauge;
 use serde::{Deserialize, Serialize};
 
 use super::layout::{self, CAPTURES};
 use super::shelf::Shelf;
 use super::{Filter, Millis, Period, millis};
-use crate::output::{About, Format};
+use crate::output::{About, Format, breakdown};
 use crate::profile::{Owner, Profile};
 
 /// The list is read whole.
 const MAX_CAPTURES: usize = 2000;
-const MAX_PARTS: usize = 24;
+const MAX_PARTS: usize = 20;
+const MAX_CALLERS: usize = 6;
 /// A capture's files. The record is written last and removed first, so a listed capture is whole.
 const EXTENSIONS: [&str; 3] = ["pftrace", "pb.gz", "json"];
 
@@ -51,6 +51,8 @@ pub struct Part {
     pub state: String,
     /// A function, or the reason of a wait.
     pub name: Arc<str>,
+    /// What led there, innermost first.
+    pub callers: Vec<Arc<str>>,
     pub ns: u64,
 }
 
@@ -141,6 +143,17 @@ impl Record {
             capture.owners[call.stack.owner as usize].clone(),
             millis(call.ended_at),
         );
+        let parts = breakdown(capture, |_| true).into_iter().map(|part| Part {
+            state: part.state.name().to_owned(),
+            name: part.name.into(),
+            callers: (part
+                .callers
+                .iter()
+                .take(MAX_CALLERS)
+                .map(|&name| name.into()))
+            .collect(),
+            ns: part.ns,
+        });
         Ok(Self {
             id: format!("{}-{number}", layout::stamp(time)),
             trigger: call.trigger.clone(),
@@ -156,7 +169,7 @@ impl Record {
             labels: owner.labels,
             samples: call.samples,
             traced_ns: call.traced_ns,
-            breakdown: breakdown(capture),
+            breakdown: parts.take(MAX_PARTS).collect(),
         })
     }
 
@@ -171,21 +184,4 @@ impl Record {
             labels: self.labels.clone(),
         }
     }
-}
-
-fn breakdown(capture: &Profile) -> Vec<Part> {
-    let mut times = HashMap::<_, u64>::default();
-    for (stack, weight) in &capture.stacks {
-        if let Some(leaf) = capture.functions_of(stack).next() {
-            *times.entry((stack.state, leaf)).or_default() += weight.period;
-        }
-    }
-    let mut times = Vec::from_iter(times);
-    times.sort_unstable_by_key(|&(key, ns)| (Reverse(ns), key));
-    let parts = times.into_iter().map(|((state, leaf), ns)| Part {
-        state: state.name().to_owned(),
-        name: capture.function(leaf).0.clone(),
-        ns,
-    });
-    parts.take(MAX_PARTS).collect()
 }

@@ -22,8 +22,15 @@ pub struct Filter {
 }
 
 impl Filter {
-    /// Adds a scope flag by its name, as a URL has it.
-    pub fn add(&mut self, key: &str, value: &str) -> Result<()> {
+    /// Takes scope flags by their names, as a URL has them.
+    pub fn new(flags: &[(impl AsRef<str>, String)]) -> Result<Self> {
+        let mut filter = Self::default();
+        (flags.iter()).try_for_each(|(key, value)| filter.add(key.as_ref(), value))?;
+        // A misspelt exclusion would exclude nothing.
+        filter.labels.check().map(|()| filter)
+    }
+
+    fn add(&mut self, key: &str, value: &str) -> Result<()> {
         let numbers = || {
             let numbers = value.split(',').map(|number| number.trim().parse::<u32>());
             let numbers = numbers.collect::<Result<Vec<_>, _>>();

@@ -7,9 +7,8 @@ use anyhow::Result;
 
 use super::Period;
 use super::layout::{Listing, Sum, Window};
-use super::query::{Answer, Detail, Query};
+use super::query::{Answer, Query};
 use super::recorder::Recent;
-use crate::output::pprof::{self, Selection};
 use crate::profile::Profile;
 
 /// More damaged files than this are only counted.
@@ -105,13 +104,9 @@ impl Plan {
 
     fn read<'a>(&self, parts: impl Iterator<Item = &'a Part>, query: &Query) -> Result<Answer> {
         let mut answer = Answer::default();
-        let selection = Selection {
-            owner: &|owner| query.owner(owner),
-            addresses: query.detail == Detail::All,
-        };
         let read = |path: PathBuf, into: &mut Profile| {
             let file = std::fs::read(self.state_dir.join(path))?;
-            pprof::read(&file, selection, into).map(drop)
+            query.read(&file, into).map(drop)
         };
         let (profile, coverage) = (&mut answer.profile, &mut answer.coverage);
         for Part { sum, windows } in parts {

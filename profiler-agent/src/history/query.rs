@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use serde_json::{Map, Value};
 
 use super::layout::Listing;
 use super::plan::Plan;
@@ -107,7 +108,16 @@ impl Query {
         }))
     }
 
-    pub(super) fn owner(&self, owner: Owner) -> Option<Owner> {
+    /// Adds what it wants of a pprof file to `into`, and returns the file's counts.
+    pub(super) fn read(&self, file: &[u8], into: &mut Profile) -> Result<Map<String, Value>> {
+        let selection = Selection {
+            owner: &|owner| self.owner(owner),
+            addresses: self.detail == Detail::All,
+        };
+        pprof::read(file, selection, into)
+    }
+
+    fn owner(&self, owner: Owner) -> Option<Owner> {
         if !self.filter.admits(&owner) {
             return None;
         }
@@ -141,9 +151,9 @@ impl Answer {
         Ok(())
     }
 
-    /// Adds what an agent has answered, as pprof.
-    pub fn add_pprof(&mut self, file: &[u8]) -> Result<()> {
-        let mut counts = pprof::read(file, Selection::ALL, &mut self.profile)?;
+    /// Adds what `query` wants of an agent's answer.
+    pub fn add_pprof(&mut self, file: &[u8], query: &Query) -> Result<()> {
+        let mut counts = query.read(file, &mut self.profile)?;
         let coverage = counts.remove("coverage").unwrap_or_default();
         self.coverage.extend(serde_json::from_value(coverage)?);
         self.settle();

@@ -102,9 +102,15 @@ fn any_range_has_each_slice_that_it_covers_once() -> Result<()> {
         // As the command line does it.
         let mut split = query.of_files(folder.path())?;
         let after = split.last_window;
-        let (rest, mut file) = (history.answer(&Query { after, ..query })?, Vec::new());
+        let (rest, mut file) = (
+            history.answer(&Query {
+                after,
+                ..query.clone()
+            })?,
+            Vec::new(),
+        );
         crate::output::pprof::write(&rest.profile, &rest.about(String::new()), &mut file)?;
-        split.add_pprof(&file)?;
+        split.add_pprof(&file, &query)?;
         for Answer {
             profile, coverage, ..
         } in [whole, split]
@@ -327,5 +333,29 @@ fn captures_are_whole_and_under_their_limit() -> Result<()> {
         ("f > 2ms", 3_000_000)
     );
     assert!(Captures::path(folder.path(), "../../token").is_none());
+    Ok(())
+}
+
+/// As the first version wrote it. It must be listed for good.
+#[test]
+fn the_first_record_of_a_capture_still_opens() -> Result<()> {
+    let record = r#"{"id": "20270104T031200.000Z-1", "trigger": "f > 2ms", "time": 1799032320000,
+        "duration_ns": 3000000, "pid": 5, "tid": 6, "comm": "t", "process": "p", "workload": "w",
+        "cgroup": "/a", "uid": 0, "labels": [["namespace", "shop"]], "samples": 2, "traced_ns": 0,
+        "breakdown": [{"state": "blocked", "name": "futex", "callers": ["f"], "ns": 2900000}]}"#;
+    let folder = tempdir()?;
+    let captures = folder.path().join("captures/v1");
+    fs::create_dir_all(&captures)?;
+    fs::write(captures.join("20270104T031200.000Z-1.json"), record)?;
+    let list = |key| {
+        Captures::list(
+            folder.path(),
+            &Filter::new(&[(key, "namespace=shop".into())])?,
+        )
+    };
+    let [listed, stored] = [serde_json::to_value(&list("label")?[0])?, record.parse()?];
+    let mut fields = stored.as_object().into_iter().flatten();
+    assert!(fields.all(|(key, value)| listed[key] == *value), "{listed}");
+    assert!(list("exclude")?.is_empty());
     Ok(())
 }

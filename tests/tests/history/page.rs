@@ -110,7 +110,7 @@ fn shows_ranges_comparisons_and_captures_with_names_as_text() -> Result<()> {
     browser.drag("#chart", -220, 200)?;
     browser.until(r"/^[45](\.\d+)? min of CPU time/.test(texts('#covered')[0])")?;
     browser.click("summary b")?;
-    browser.until("texts('details tr')[0] == '2 ms66.7%blocked[blocked: futex]'")?;
+    browser.until("texts('details tr')[0]?.startsWith('2 ms66.7%blockedfutex ← app')")?;
     browser.photograph("range")?;
     browser.click("summary button")?;
     wait_until("the timeline is saved", || {

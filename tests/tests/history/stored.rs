@@ -92,6 +92,7 @@ fn a_mistake_gets_one_line() -> Result<()> {
             "--since 5m --until 15m",
             "ends before it starts",
         ),
+        (empty.path(), "--since 5m --exclude namespce=a", "namespace"),
         (empty.path(), "--until 5m", "--since"),
         (
             empty.path(),

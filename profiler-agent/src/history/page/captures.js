@@ -15,7 +15,7 @@ import { byId, clock, duration, element, percent, swatch } from "./view.js";
  * @property {string} workload
  * @property {number} samples
  * @property {number} traced_ns
- * @property {{state: string, name: string, ns: number}[]} breakdown
+ * @property {{state: string, name: string, callers: string[], ns: number}[]} breakdown
  */
 
 const AT_FIRST = 25;
@@ -50,11 +50,11 @@ function entry(capture, download) {
     element("span", "row", ...buttons));
   const facts = [`Thread ${capture.comm} (${capture.tid}) of process ${capture.pid}`, `${capture.samples} samples`];
   if (capture.traced_ns) facts.push(`hardware trace of ${duration(capture.traced_ns)}`);
-  const rows = breakdown.map(({ state, name, ns }) => element("tr", "",
+  const rows = breakdown.map(({ state, name, callers, ns }) => element("tr", "",
     element("td", "figure", duration(ns)),
     element("td", "figure", percent(ns / whole)),
-    element("td", "file", swatch(colour(state)), state),
-    element("td", "name code", name)));
+    element("td", "state", swatch(colour(state)), state),
+    element("td", "code", name, element("span", "quiet", callers.map((caller) => ` ← ${caller}`).join("")))));
   return element("details", "", summary, element("div", "", element("p", "quiet", facts.join(" · ")), element("table", "", ...rows)));
 }
 

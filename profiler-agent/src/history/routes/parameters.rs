@@ -41,10 +41,8 @@ impl Parameters {
 
     /// Takes all that is left for a scope.
     pub fn query(self, range: Period) -> Result<Query> {
-        let mut filter = Filter::default();
-        (self.0.iter()).try_for_each(|(key, value)| filter.add(key, value))?;
         Ok(Query {
-            filter,
+            filter: Filter::new(&self.0)?,
             max_stacks: MAX_STACKS,
             ..Query::new(range)
         })
