@@ -108,7 +108,14 @@ pub fn test(arguments: Vec<OsString>) -> Result<()> {
 
 /// Installs what the benchmarks need, and runs them.
 pub fn bench(arguments: Vec<OsString>) -> Result<()> {
-    setup::install(&[COMPILER, TRACING].concat())?;
+    setup::install(
+        &[
+            COMPILER,
+            TRACING,
+            &[("libbpf-tools", "/usr/sbin/offcputime")],
+        ]
+        .concat(),
+    )?;
     let mut bench = cargo(&["run", "--release", "--package=tests", "--bin=bench", "--"]);
     Err(replace_with(bench.args(arguments)))
 }

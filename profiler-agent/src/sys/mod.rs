@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code, reason = "this is the boundary to the kernel")]
 
+mod fileless;
 mod handle;
 mod hold;
 mod perf_event;
@@ -10,6 +11,7 @@ mod ring;
 mod shared;
 mod uprobe;
 
+pub use fileless::without_files;
 pub use handle::{inode_generation, open_cgroup};
 pub use hold::spawn_held;
 pub use perf_event::PerfEvent;

@@ -8,6 +8,7 @@ mod pt_decode;
 pub mod sampling;
 mod scrape;
 mod spe;
+mod triggers;
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -31,6 +32,11 @@ pub const BENCHMARKS: &[Benchmark] = &[
         name: "sampling",
         about: "`snapshot` beside `perf record --call-graph dwarf` and `perf script`, one round",
         run: sampling::run,
+    },
+    Benchmark {
+        name: "triggers",
+        about: "The cost of a probed call and of a context switch, beside funclatency and offcputime",
+        run: triggers::run,
     },
     Benchmark {
         name: "scrape",
