@@ -2,6 +2,7 @@
 
 pub mod arm64;
 pub mod ebpf;
+pub mod perfetto;
 pub mod process;
 pub mod setup;
 pub mod tasks;

@@ -75,6 +75,7 @@ pub fn test(arguments: Vec<OsString>) -> Result<()> {
     setup::install(&[COMPILER, TRACING, GUESTS, BROWSER, PROFILED, SERVICE].concat())?;
     // For the arm64 agent. The tests would install it as root.
     setup::rust_src()?;
+    crate::perfetto::install()?;
     let path = setup::unpack(("prometheus", "promtool"))?;
     let mut test = cargo(&["test", "--workspace"]);
     test.env("PATH", &path);
