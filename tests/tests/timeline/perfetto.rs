@@ -13,7 +13,6 @@ use profiler_agent::profile::{
 use serde_json::{Value, json};
 use tests::generator::layout::{self, Sampling, Spacing};
 use tests::generator::pt::Options;
-use tests::reference::same;
 use tests::{host, rig};
 use xtask::perfetto::{PYTHON, folder};
 
@@ -135,7 +134,7 @@ fn a_slow_call_shows_where_its_time_went() -> Result<()> {
     let [slices, arguments, samples] = query(
         file.path(),
         [
-            "select category, name, ts / 1000 as at, dur / 1000 as us from slice order by category, ts, depth",
+            "select category, name, ts / 1000 as at, dur / 1000 as us from slice order by category, ts, depth, name",
             "select key, display_value from slice join args using (arg_set_id)
              where ts in (1000000, 1500000) and key glob 'debug.*' order by ts, key",
             "select ts / 1000 as at, frame.name as leaf, depth, thread.name as thread, process.name as process
@@ -145,6 +144,13 @@ fn a_slow_call_shows_where_its_time_went() -> Result<()> {
         ],
     )?;
     let expected = json!([
+        ["overview", "handle", 1000, 3000],
+        ["overview", "worker 8", 1000, 3000],
+        ["overview", "parse", 1000, 500],
+        ["overview", "lock", 1500, 2100],
+        ["overview", "[blocked: futex]", 1500, 2000],
+        ["overview", "[runnable]", 3500, 100],
+        ["overview", "reply", 3600, 400],
         ["slow", "handle", 1000, 3000],
         ["slow", "handle", 3990, 3000],
         ["stack", "main", 1000, 3000],
@@ -207,17 +213,29 @@ fn decode_writes_each_traced_call_as_a_slice() -> Result<()> {
             "select count(callsite_id) as count from perf_sample",
         ],
     )?;
-    let profile = crate::timeline(&capture)?;
-    let expected = profile.timeline.calls.iter().map(|call| {
-        let (name, duration) = (profile.function(call.function).0, call.end - call.start);
+    let mut profile = crate::timeline(&capture)?;
+    let (calls, rows) = (&profile.timeline.calls, slices.as_array().context("no rows")?);
+    assert_eq!(rows.len(), calls.len());
+    for (row, call) in rows.iter().zip(calls) {
         let is_cut = u8::from(call.is_cut_at_start || call.is_cut_at_end);
-        json!([name, call.depth, call.start, duration, is_cut])
-    });
-    same(
-        slices.as_array().context("no rows")?,
-        &Vec::from_iter(expected),
-    )?;
+        let expected = json!([profile.function(call.function).0, call.depth, is_cut]);
+        assert_eq!(json!([row[0], row[1], row[4]]), expected);
+        // A slice lasts at least a nanosecond.
+        let is_near = |at: usize, time: u64| row[at].as_u64().is_some_and(|it| it.abs_diff(time) < 2);
+        ensure!(is_near(2, call.start) && is_near(3, call.end - call.start), "{row} {call:?}");
+    }
     assert_eq!(samples, json!([[capture.samples.len()]]));
+
+    // Captures that share trace show it once.
+    profile.timeline.calls.retain(|call| call.end > call.start);
+    let write = |profile: &Profile| -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        Format::Perfetto.write(profile, &About::default(), &mut bytes)?;
+        Ok(bytes)
+    };
+    let once = write(&profile)?;
+    profile.timeline.calls.extend_from_within(..);
+    ensure!(write(&profile)? == once);
     Ok(())
 }
 

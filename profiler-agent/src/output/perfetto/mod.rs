@@ -2,23 +2,22 @@
 
 mod extents;
 mod interning;
+mod overview;
 mod schema;
 mod stream;
 mod tracks;
 
 use std::collections::BTreeMap;
 use std::io::{Result, Write};
+use std::ops::Range;
 use std::time::UNIX_EPOCH;
 
-use crate::profile::{Owner, Profile, SlowCall, Span, State, Timeline, TracedCall};
+use crate::profile::{Owner, Profile, SlowCall, Span, Stack, State, Timeline, TracedCall};
 use schema::{
     BOOTTIME, Clock, ClockSnapshot, PerfSampleDefaults, ProcessDescriptor, REALTIME,
     ThreadDescriptor, Timebase, TracePacket, TracePacketDefaults, TrackDescriptor,
 };
 use stream::Stream;
-
-/// Of `ChildTracksOrdering`.
-const BY_RANK: u32 = 3;
 
 /// What the timeline has of one thread, in the order of time.
 struct Thread<'a> {
@@ -26,6 +25,8 @@ struct Thread<'a> {
     owner: &'a Owner,
     slow: Vec<&'a SlowCall>,
     spans: Vec<&'a Span>,
+    /// What each of `spans` is drawn over.
+    extents: Vec<Range<u64>>,
     calls: Vec<&'a TracedCall>,
 }
 
@@ -36,7 +37,9 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> Result<()> {
     warn(&profile.timeline);
     let mut stream = Stream::new(profile, out);
     preamble(&mut stream)?;
-    for (pid, threads) in threads(profile) {
+    let processes = threads(profile);
+    overview::write(processes.values().flat_map(BTreeMap::values), &mut stream)?;
+    for (&pid, threads) in &processes {
         let owners = threads.values().map(|thread| thread.owner);
         let mut names = owners.flat_map(|owner| [&owner.process, &owner.comm]);
         let name = names.find(|name| !name.is_empty());
@@ -47,7 +50,7 @@ pub fn write(profile: &Profile, out: &mut impl Write) -> Result<()> {
             }),
             ..TrackDescriptor::default()
         })?;
-        for (&tid, thread) in &threads {
+        for (&tid, thread) in threads {
             thread.write(tid, process, &mut stream)?;
         }
     }
@@ -112,6 +115,7 @@ fn threads(profile: &Profile) -> Threads<'_> {
             owner,
             slow: Vec::new(),
             spans: Vec::new(),
+            extents: Vec::new(),
             calls: Vec::new(),
         });
         thread.owner = owner;
@@ -136,11 +140,18 @@ fn threads(profile: &Profile) -> Threads<'_> {
             .dedup_by(|one, other| one.start != 0 && one == other);
         thread.slow.sort_by_key(|call| call.start);
         thread.calls.sort_by_key(|call| call.start);
+        thread.extents = extents::extents(profile, &thread.spans, &thread.slow);
     }
     all
 }
 
 impl Thread<'_> {
+    /// The stack and the extent of each span from the `first`.
+    fn drawn(&self, first: usize) -> impl Iterator<Item = (&Stack, Range<u64>)> {
+        let stacks = self.spans[first..].iter().map(|span| &span.stack);
+        stacks.zip(self.extents[first..].iter().cloned())
+    }
+
     fn write(&self, tid: u32, process: u64, stream: &mut Stream<'_, impl Write>) -> Result<()> {
         let parent_uuid = stream.track(TrackDescriptor {
             parent_uuid: process,
@@ -149,13 +160,11 @@ impl Thread<'_> {
                 tid: (tid as i32).into(),
                 thread_name: self.owner.comm.to_string(),
             }),
-            child_ordering: BY_RANK,
             ..TrackDescriptor::default()
         })?;
-        let track = |name: &str, sibling_order_rank| TrackDescriptor {
-            name: name.to_owned(),
+        let track = |name: &str| TrackDescriptor {
+            name: format!("{} {name}", self.owner.comm),
             parent_uuid,
-            sibling_order_rank,
             ..TrackDescriptor::default()
         };
 
@@ -165,26 +174,25 @@ impl Thread<'_> {
             let free = lanes.iter().position(|&(_, end)| end <= call.start);
             let lane = free.unwrap_or(lanes.len());
             if free.is_none() {
-                lanes.push((stream.track(track("slow calls", 1))?, 0));
+                lanes.push((stream.track(track("slow calls"))?, 0));
             }
             lanes[lane].1 = call.end;
             stream.slow_call(lanes[lane].0, call, &self.spans)?;
         }
-        let extents = extents::extents(stream.profile, &self.spans, &self.slow);
         if !self.spans.iter().all(|span| is_sample(span)) {
-            let waits = stream.track(track("waits", 2))?;
-            for (span, extent) in self.spans.iter().zip(&extents) {
+            let waits = stream.track(track("waits"))?;
+            for (span, extent) in self.spans.iter().zip(&self.extents) {
                 if !is_sample(span) {
                     stream.wait(waits, span, extent)?;
                 }
             }
         }
         if !self.spans.is_empty() {
-            let stacks = stream.track(track("stacks", 3))?;
-            stream.stacks(stacks, &self.spans, &extents)?;
+            let stacks = stream.track(track("stacks"))?;
+            stream.stacks(stacks, "stack", self.drawn(0), None)?;
         }
         if !self.calls.is_empty() {
-            let calls = stream.track(track("traced calls", 4))?;
+            let calls = stream.track(track("traced calls"))?;
             stream.calls(calls, &self.calls)?;
         }
         Ok(())

@@ -81,10 +81,6 @@ pub struct TrackDescriptor {
     pub thread: Option<ThreadDescriptor>,
     #[prost(uint64, tag = 5)]
     pub parent_uuid: u64,
-    #[prost(uint32, tag = 11)]
-    pub child_ordering: u32,
-    #[prost(int32, tag = 12)]
-    pub sibling_order_rank: i32,
 }
 
 #[derive(Message)]

@@ -7,7 +7,7 @@ use super::interning::Table;
 use super::schema::{MODE_KERNEL, MODE_USER, PerfSample, TracePacket};
 use super::stream::{Slice, Stream, Value};
 use crate::output::TRUNCATED;
-use crate::profile::{SlowCall, Span, State, TracedCall};
+use crate::profile::{SlowCall, Span, Stack, State, TracedCall};
 
 impl<'a, W: Write> Stream<'a, W> {
     /// `spans` are those of the call's thread, in order.
@@ -73,18 +73,27 @@ impl<'a, W: Write> Stream<'a, W> {
         })
     }
 
-    /// Draws each stack over its extent. The frames that neighbours share become one slice.
-    pub fn stacks(&mut self, track: u64, spans: &[&Span], extents: &[Range<u64>]) -> Result<()> {
+    /// Draws each stack over its extent, but for the frames that it shares with `outer`. The frames
+    /// that neighbours share become one slice.
+    pub fn stacks<'s>(
+        &mut self,
+        track: u64,
+        category: &str,
+        drawn: impl Iterator<Item = (&'s Stack, Range<u64>)>,
+        outer: Option<&Stack>,
+    ) -> Result<()> {
         let (mut open, mut names, mut last_end) = (Vec::new(), Vec::new(), 0);
-        for (span, extent) in spans.iter().zip(extents) {
-            if extent.is_empty() {
-                continue;
-            }
-            let stack = &span.stack;
+        let outer = outer.map_or_else(Vec::new, |outer| self.profile.functions_of(outer).collect());
+        for (stack, extent) in drawn.filter(|(_, extent)| !extent.is_empty()) {
+            let functions = || self.profile.functions_of(stack).rev();
+            let hidden = (functions().zip(outer.iter().rev()))
+                .take_while(|(function, outer)| function == *outer)
+                .count();
+            let functions = functions().skip(hidden);
             names.clear();
-            names.extend((stack.truncated).then(|| self.names.string(Table::Event, TRUNCATED)));
-            // A name is defined in the next packet, which need not be the one that uses it.
-            let functions = self.profile.functions_of(stack).rev();
+            if stack.truncated && hidden == 0 {
+                names.push(self.names.string(Table::Event, TRUNCATED));
+            }
             names.extend(functions.map(|function| self.names.function(function)));
             let shared = std::iter::zip(&open, &names)
                 .take_while(|(old, new)| old == new && extent.start == last_end)
@@ -93,7 +102,7 @@ impl<'a, W: Write> Stream<'a, W> {
             for &name in &names[shared..] {
                 let slice = Slice {
                     name,
-                    category: "stack",
+                    category,
                     arguments: &[],
                 };
                 self.begin(track, extent.start, &slice)?;
@@ -106,11 +115,16 @@ impl<'a, W: Write> Stream<'a, W> {
 
     /// `calls` are in the order in which they began, each before those that it made.
     pub fn calls(&mut self, track: u64, calls: &[&TracedCall]) -> Result<()> {
-        // The depth and the end of each.
-        let (mut open, mut now) = (Vec::<(u32, u64)>::new(), 0);
+        // Each with the end of its slice.
+        let (mut open, mut now) = (Vec::<(&TracedCall, u64)>::new(), 0);
         for call in calls {
-            let is_over = |&mut (depth, end): &mut (u32, u64)| {
-                depth >= call.depth || end <= call.start && end < call.end
+            // Captures of calls within one another have the same trace.
+            let mut deeper = open.iter().rev().take_while(|it| it.0.depth >= call.depth);
+            if deeper.any(|(other, _)| other.end > call.start) {
+                continue;
+            }
+            let is_over = |(other, _): &mut (&TracedCall, u64)| {
+                other.depth >= call.depth || other.end <= call.start && other.end < call.end
             };
             while let Some((_, end)) = open.pop_if(is_over) {
                 now = now.max(end);
@@ -133,8 +147,12 @@ impl<'a, W: Write> Stream<'a, W> {
             };
             self.begin(track, now, &slice)?;
             let limit = open.last().map_or(u64::MAX, |&(_, end)| end);
-            open.push((call.depth, call.end.min(limit)));
+            // A slice without a length is drawn as a wide arrow.
+            open.push((call, call.end.min(limit).max(now.saturating_add(1))));
         }
-        (open.iter().rev()).try_for_each(|&(_, end)| self.end(track, end.max(now)))
+        open.iter().rev().try_for_each(|&(_, end)| {
+            now = now.max(end);
+            self.end(track, now)
+        })
     }
 }
