@@ -11,6 +11,7 @@ mod self_test;
 mod service;
 mod sharing;
 mod stacks;
+mod timeline;
 mod trace;
 mod triggers;
 

@@ -214,15 +214,22 @@ fn decode_writes_each_traced_call_as_a_slice() -> Result<()> {
         ],
     )?;
     let mut profile = crate::timeline(&capture)?;
-    let (calls, rows) = (&profile.timeline.calls, slices.as_array().context("no rows")?);
+    let (calls, rows) = (
+        &profile.timeline.calls,
+        slices.as_array().context("no rows")?,
+    );
     assert_eq!(rows.len(), calls.len());
     for (row, call) in rows.iter().zip(calls) {
         let is_cut = u8::from(call.is_cut_at_start || call.is_cut_at_end);
         let expected = json!([profile.function(call.function).0, call.depth, is_cut]);
         assert_eq!(json!([row[0], row[1], row[4]]), expected);
         // A slice lasts at least a nanosecond.
-        let is_near = |at: usize, time: u64| row[at].as_u64().is_some_and(|it| it.abs_diff(time) < 2);
-        ensure!(is_near(2, call.start) && is_near(3, call.end - call.start), "{row} {call:?}");
+        let is_near =
+            |at: usize, time: u64| row[at].as_u64().is_some_and(|it| it.abs_diff(time) < 2);
+        ensure!(
+            is_near(2, call.start) && is_near(3, call.end - call.start),
+            "{row} {call:?}"
+        );
     }
     assert_eq!(samples, json!([[capture.samples.len()]]));
 
