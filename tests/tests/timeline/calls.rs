@@ -8,7 +8,9 @@ use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSymbol};
 use profiler_agent::capture::{self, Status};
 use profiler_agent::metrics::Metrics;
+use profiler_agent::perf_data::PerfData;
 use profiler_agent::profile::{Listeners, Profile, TracedCall};
+use profiler_agent::record::Record;
 use tests::generator::layout::{self, Capture, Sampling, Spacing};
 use tests::generator::programs::check_each;
 use tests::generator::pt::{MTC_PERIOD, Options, TSC_PER_CTC};
@@ -17,7 +19,7 @@ use tests::reference::same;
 use tests::scrape::Scrape;
 use tests::{host, rig};
 
-use crate::{decode, timeline};
+use crate::{builder, decode, timeline};
 
 /// The generator's CPU takes so many ticks for an instruction, and for a stay in the kernel.
 const TICKS: [u64; 2] = [3, 1000];
@@ -221,6 +223,38 @@ fn snapshots_have_whole_paths_and_cut_only_what_crosses_an_edge() -> Result<()> 
             ensure!(errors[errors.len() / 2] <= 30, "{errors:?}");
         }
     }
+    Ok(())
+}
+
+#[test]
+fn calls_stay_in_order_when_profiles_are_taken_between_snapshots() -> Result<()> {
+    let Some((log, truth)) = nested()? else {
+        return Ok(());
+    };
+    let sampling = Sampling {
+        size: 4096,
+        spacing: Spacing::Overlapping,
+    };
+    let file = layout::thread_samples_with_stacks(&log, &timing(false, false), sampling).save()?;
+    let listeners = Listeners {
+        timeline: true,
+        ..Listeners::default()
+    };
+    let (mut builder, mut all) = (builder(listeners)?, Profile::default());
+    PerfData::open_path(&file)?.read(|record| {
+        let is_sample = matches!(record, Record::Sample(_));
+        builder.add(record);
+        if is_sample {
+            all.absorb(&builder.take(), true, |_| true);
+        }
+    })?;
+    check_nesting(&all)?;
+    let begun = all
+        .timeline
+        .calls
+        .iter()
+        .filter(|call| !call.is_cut_at_start);
+    assert_eq!(begun.count(), truth.len());
     Ok(())
 }
 

@@ -12,13 +12,17 @@ use profiler_agent::profile::{Builder, Listeners, Profile};
 use profiler_agent::unwind::Store;
 use tests::generator::layout::Capture;
 
-fn decode(capture: &Capture, listeners: Listeners<'_>) -> Result<Profile> {
+fn builder(listeners: Listeners<'_>) -> Result<Builder<'_>> {
     let source = Source::Recording {
         symfs: None,
         kcore: None,
         build_ids: Default::default(),
     };
-    let mut builder = Builder::new(source, Store::new(None)?, listeners);
+    Ok(Builder::new(source, Store::new(None)?, listeners))
+}
+
+fn decode(capture: &Capture, listeners: Listeners<'_>) -> Result<Profile> {
+    let mut builder = builder(listeners)?;
     PerfData::open(File::open(capture.save()?)?)?.read(|record| builder.add(record))?;
     Ok(builder.take())
 }

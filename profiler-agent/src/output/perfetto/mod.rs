@@ -5,39 +5,26 @@ mod interning;
 mod overview;
 mod schema;
 mod stream;
+mod threads;
 mod tracks;
 
 use std::collections::BTreeMap;
 use std::io::{Result, Write};
-use std::ops::Range;
 use std::time::UNIX_EPOCH;
 
-use crate::profile::{Owner, Profile, SlowCall, Span, Stack, State, Timeline, TracedCall};
+use crate::profile::{Profile, Timeline};
 use schema::{
     BOOTTIME, Clock, ClockSnapshot, PerfSampleDefaults, ProcessDescriptor, REALTIME,
     ThreadDescriptor, Timebase, TracePacket, TracePacketDefaults, TrackDescriptor,
 };
 use stream::Stream;
-
-/// What the timeline has of one thread, in the order of time.
-struct Thread<'a> {
-    /// Its latest.
-    owner: &'a Owner,
-    slow: Vec<&'a SlowCall>,
-    spans: Vec<&'a Span>,
-    /// What each of `spans` is drawn over.
-    extents: Vec<Range<u64>>,
-    calls: Vec<&'a TracedCall>,
-}
-
-/// By process, then by thread.
-type Threads<'a> = BTreeMap<u32, BTreeMap<u32, Thread<'a>>>;
+use threads::{Thread, is_sample};
 
 pub fn write(profile: &Profile, out: &mut impl Write) -> Result<()> {
     warn(&profile.timeline);
     let mut stream = Stream::new(profile, out);
     preamble(&mut stream)?;
-    let processes = threads(profile);
+    let processes = threads::group(profile);
     overview::write(processes.values().flat_map(BTreeMap::values), &mut stream)?;
     for (&pid, threads) in &processes {
         let owners = threads.values().map(|thread| thread.owner);
@@ -104,54 +91,7 @@ fn samples(stream: &mut Stream<'_, impl Write>) -> Result<()> {
     })
 }
 
-fn is_sample(span: &Span) -> bool {
-    span.stack.state == State::Running
-}
-
-fn threads(profile: &Profile) -> Threads<'_> {
-    fn of<'a, 'b>(all: &'b mut Threads<'a>, owner: &'a Owner, tid: u32) -> &'b mut Thread<'a> {
-        let process = all.entry(owner.pid).or_default();
-        let thread = process.entry(tid).or_insert(Thread {
-            owner,
-            slow: Vec::new(),
-            spans: Vec::new(),
-            extents: Vec::new(),
-            calls: Vec::new(),
-        });
-        thread.owner = owner;
-        thread
-    }
-    let (timeline, mut all) = (&profile.timeline, Threads::new());
-    let owner = |index: u32| &profile.owners[index as usize];
-    for call in &timeline.calls {
-        of(&mut all, owner(call.owner), call.tid).calls.push(call);
-    }
-    for span in &timeline.spans {
-        (of(&mut all, owner(span.stack.owner), span.tid).spans).push(span);
-    }
-    for call in &timeline.slow {
-        (of(&mut all, owner(call.stack.owner), call.tid).slow).push(call);
-    }
-    for thread in all.values_mut().flat_map(BTreeMap::values_mut) {
-        // Captures of calls within one another have the same spans.
-        thread.spans.sort_by_key(|span| span.start);
-        thread
-            .spans
-            .dedup_by(|one, other| one.start != 0 && one == other);
-        thread.slow.sort_by_key(|call| call.start);
-        thread.calls.sort_by_key(|call| call.start);
-        thread.extents = extents::extents(profile, &thread.spans, &thread.slow);
-    }
-    all
-}
-
 impl Thread<'_> {
-    /// The stack and the extent of each span from the `first`.
-    fn drawn(&self, first: usize) -> impl Iterator<Item = (&Stack, Range<u64>)> {
-        let stacks = self.spans[first..].iter().map(|span| &span.stack);
-        stacks.zip(self.extents[first..].iter().cloned())
-    }
-
     fn write(&self, tid: u32, process: u64, stream: &mut Stream<'_, impl Write>) -> Result<()> {
         let parent_uuid = stream.track(TrackDescriptor {
             parent_uuid: process,
@@ -170,22 +110,18 @@ impl Thread<'_> {
 
         // Calls that are matched by an argument can overlap. Viewers merge tracks of one name.
         let mut lanes = Vec::<(u64, u64)>::new();
-        for call in &self.slow {
+        for (call, parts) in self.slow.iter().zip(&self.parts) {
             let free = lanes.iter().position(|&(_, end)| end <= call.start);
             let lane = free.unwrap_or(lanes.len());
             if free.is_none() {
                 lanes.push((stream.track(track("slow calls"))?, 0));
             }
             lanes[lane].1 = call.end;
-            stream.slow_call(lanes[lane].0, call, &self.spans)?;
+            stream.slow_call(lanes[lane].0, call, parts)?;
         }
         if !self.spans.iter().all(|span| is_sample(span)) {
             let waits = stream.track(track("waits"))?;
-            for (span, extent) in self.spans.iter().zip(&self.extents) {
-                if !is_sample(span) {
-                    stream.wait(waits, span, extent)?;
-                }
-            }
+            stream.waits(waits, self.drawn(0))?;
         }
         if !self.spans.is_empty() {
             let stacks = stream.track(track("stacks"))?;

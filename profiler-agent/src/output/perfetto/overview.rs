@@ -3,10 +3,10 @@
 
 use std::io::{Result, Write};
 
-use super::Thread;
 use super::interning::Table;
 use super::schema::TrackDescriptor;
 use super::stream::{Slice, Stream};
+use super::threads::Thread;
 
 const CATEGORY: &str = "overview";
 
@@ -15,12 +15,14 @@ pub fn write<'a>(
     threads: impl Iterator<Item = &'a Thread<'a>>,
     stream: &mut Stream<'_, impl Write>,
 ) -> Result<()> {
-    let calls = threads.flat_map(|thread| thread.slow.iter().map(move |call| (*call, thread)));
+    let calls = threads.flat_map(|thread| {
+        (thread.slow.iter().zip(&thread.parts)).map(|(call, parts)| (*call, parts, thread.owner))
+    });
     let mut calls: Vec<_> = calls.collect();
     if calls.is_empty() {
         return Ok(());
     }
-    calls.sort_by_key(|(call, _)| call.start);
+    calls.sort_by_key(|(call, ..)| call.start);
     let track = |name: &str, parent_uuid| TrackDescriptor {
         name: name.to_owned(),
         parent_uuid,
@@ -28,12 +30,12 @@ pub fn write<'a>(
     };
     let overview = stream.track(track("Overview of slow calls", 0))?;
     let (places, mut now) = (stream.track(track("thread", overview))?, 0);
-    for (call, thread) in calls {
+    for (call, parts, owner) in calls {
         if call.start < now {
             continue;
         }
         now = call.end.max(call.start);
-        let place = format!("{} {}", thread.owner.comm, call.tid);
+        let place = format!("{} {}", owner.comm, call.tid);
         for (track, name) in [(overview, &*call.trigger), (places, &place)] {
             let slice = Slice {
                 name: stream.names.string(Table::Event, name),
@@ -42,12 +44,7 @@ pub fn write<'a>(
             };
             stream.begin(track, call.start, &slice)?;
         }
-        let first = (thread.extents).partition_point(|extent| extent.end <= call.start);
-        let drawn = thread.drawn(first);
-        let within = drawn
-            .take_while(|(_, extent)| extent.start < now)
-            .map(|(stack, extent)| (stack, extent.start.max(call.start)..extent.end.min(now)));
-        stream.stacks(overview, CATEGORY, within, Some(&call.stack))?;
+        stream.stacks(overview, CATEGORY, parts.iter().cloned(), Some(&call.stack))?;
         stream.end(overview, now)?;
         stream.end(places, now)?;
     }

@@ -6,19 +6,15 @@ use std::ops::Range;
 use super::interning::Table;
 use super::schema::{MODE_KERNEL, MODE_USER, PerfSample, TracePacket};
 use super::stream::{Slice, Stream, Value};
+use super::threads::Drawn;
 use crate::output::TRUNCATED;
 use crate::profile::{SlowCall, Span, Stack, State, TracedCall};
 
 impl<'a, W: Write> Stream<'a, W> {
-    /// `spans` are those of the call's thread, in order.
-    pub fn slow_call(&mut self, track: u64, call: &SlowCall, spans: &[&Span]) -> Result<()> {
+    pub fn slow_call(&mut self, track: u64, call: &SlowCall, parts: &[Drawn<'_>]) -> Result<()> {
         let mut waited = [0; State::ALL.len()];
-        let begun = &spans[..spans.partition_point(|span| span.start < call.end)];
-        // Waits do not overlap, so of those that began earlier only the last can reach into it.
-        let first = begun.partition_point(|span| span.start < call.start);
-        for span in &begun[first.saturating_sub(1)..] {
-            let end = span.start.saturating_add(span.period).min(call.end);
-            waited[span.stack.state as usize] += end.saturating_sub(span.start.max(call.start));
+        for (stack, extent) in parts {
+            waited[stack.state as usize] += extent.end - extent.start;
         }
         let waited = |state: State| Value::Number(waited[state as usize]);
         let ended_at = humantime::format_rfc3339_micros(call.ended_at).to_string();
@@ -39,16 +35,32 @@ impl<'a, W: Write> Stream<'a, W> {
         self.end(track, call.end.max(call.start))
     }
 
-    pub fn wait(&mut self, track: u64, span: &Span, extent: &Range<u64>) -> Result<()> {
-        let leaf = self.profile.functions_of(&span.stack).next();
+    /// Draws those that are waits. A long one comes in pieces.
+    pub fn waits<'s>(&mut self, track: u64, drawn: impl Iterator<Item = Drawn<'s>>) -> Result<()> {
+        let waits =
+            drawn.filter(|(stack, extent)| stack.state != State::Running && !extent.is_empty());
+        let mut waits = waits.peekable();
+        while let Some((stack, mut extent)) = waits.next() {
+            while let Some((_, more)) =
+                waits.next_if(|next| next.0 == stack && next.1.start == extent.end)
+            {
+                extent.end = more.end;
+            }
+            self.wait(track, stack, extent)?;
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self, track: u64, stack: &Stack, extent: Range<u64>) -> Result<()> {
+        let leaf = self.profile.functions_of(stack).next();
         let leaf = leaf.map_or("", |leaf| self.profile.function(leaf).0);
         let name = leaf.trim_start_matches('[').trim_end_matches(']');
         let slice = Slice {
             name: self.names.string(Table::Event, name),
             category: "wait",
             arguments: &[
-                ("state", Value::Text(span.stack.state.name())),
-                ("stack", Value::Stack(&span.stack)),
+                ("state", Value::Text(stack.state.name())),
+                ("stack", Value::Stack(stack)),
             ],
         };
         self.begin(track, extent.start, &slice)?;
@@ -79,7 +91,7 @@ impl<'a, W: Write> Stream<'a, W> {
         &mut self,
         track: u64,
         category: &str,
-        drawn: impl Iterator<Item = (&'s Stack, Range<u64>)>,
+        drawn: impl Iterator<Item = Drawn<'s>>,
         outer: Option<&Stack>,
     ) -> Result<()> {
         let (mut open, mut names, mut last_end) = (Vec::new(), Vec::new(), 0);

@@ -33,7 +33,7 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn new(counts: bool, nests: bool) -> Self {
+    pub fn new(counts: bool, nesting: Option<Nesting>) -> Self {
         let mut tree = Tree::default();
         Self {
             callers: tree.root(false),
@@ -43,7 +43,7 @@ impl Calls {
             knows_all_parked: false,
             switches: HashSet::default(),
             counts,
-            nesting: nests.then(Nesting::default),
+            nesting,
         }
     }
 

@@ -27,8 +27,6 @@ mod worker;
 
 use std::ops::Range;
 
-use foldhash::HashMap;
-
 use super::namer::Namer;
 use super::{SampleListener, Sampled};
 use crate::image::Source;
@@ -64,8 +62,6 @@ pub struct Tracing<'a> {
     admissions: Option<Admissions>,
     decoder: Decoder,
     consumers: Consumers<'a>,
-    /// The time of each queue's last sample.
-    sample_times: HashMap<u32, u64>,
 }
 
 impl<'a> Tracing<'a> {
@@ -90,7 +86,6 @@ impl<'a> Tracing<'a> {
             admissions: None,
             decoder,
             consumers,
-            sample_times: HashMap::default(),
         }
     }
 
@@ -221,7 +216,11 @@ impl<'a> Tracing<'a> {
             .steps(&thread, queue, &done.steps, 0..done.steps.len(), namer);
         self.consumers.stacks.anchor(&thread, queue, sampled, namer);
 
-        let last_time = self.sample_times.insert(queue, sample.time);
+        let last_time = self
+            .consumers
+            .stacks
+            .sample_times
+            .insert(queue, sample.time);
         let began = match (done.outcome.began, job.conversion) {
             (Began::Continued, _) => last_time.unwrap_or(sample.time),
             (Began::AtTsc(tsc), Some(conversion)) => conversion.time(tsc),

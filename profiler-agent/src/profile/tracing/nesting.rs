@@ -55,6 +55,14 @@ pub struct Nesting {
 }
 
 impl Nesting {
+    /// Starts with no calls, at `time` unless that is 0.
+    pub fn since(time: u64) -> Self {
+        Self {
+            pace: Pace::since(time),
+            ..Self::default()
+        }
+    }
+
     /// Says by when the next steps were all taken, if they have no times.
     pub fn set_deadline(&mut self, deadline: Option<u64>) {
         let earlier = std::mem::replace(&mut self.deadline, deadline);

@@ -41,6 +41,15 @@ pub struct Pace {
 }
 
 impl Pace {
+    /// Starts at `time`, unless that is 0.
+    pub fn since(time: u64) -> Self {
+        Self {
+            time,
+            is_pinned: time != 0,
+            ..Self::default()
+        }
+    }
+
     #[inline]
     pub fn run(&mut self, instructions: u64) {
         self.position.instructions += instructions;
@@ -127,11 +136,16 @@ impl Pace {
                 true => running,
                 false => ((at.instructions as f64 * each) as u64).min(running),
             };
+            let has_moved = at.instructions > 0 || at.gaps > 0 || self.time == 0;
             let call = &mut calls[call];
             *match edge {
                 Edge::Start => &mut call.start,
                 Edge::End => &mut call.end,
-            } = from + ran + unseen;
+            } = if has_moved {
+                from + ran + unseen
+            } else {
+                self.time
+            };
         }
         (self.time, self.is_pinned) = (now, true);
         (self.position, self.ends_in_gap) = (Position::default(), false);

@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 
 use super::calls::Calls;
 use super::ledger::Outlets;
+use super::nesting::Nesting;
 use super::owners::Thread;
 use super::places::{Cache, Places};
 use crate::profile::namer::Namer;
@@ -53,6 +54,8 @@ pub struct Stacks {
     held: usize,
     /// Whether each function of the profile is watched.
     watches: HashMap<u32, bool>,
+    /// The time of each queue's last sample. Trace that goes on from there may state an older one.
+    pub sample_times: HashMap<u32, u64>,
 }
 
 impl Stacks {
@@ -83,7 +86,11 @@ impl Stacks {
         if !self.wanted.is_any() {
             return;
         }
-        let new = || (Calls::new(self.wanted.counts, self.wanted.has_calls()), 0);
+        let new = || {
+            let since = self.sample_times.get(&queue).copied().unwrap_or(0);
+            let nesting = self.wanted.has_calls().then(|| Nesting::since(since));
+            (Calls::new(self.wanted.counts, nesting), 0)
+        };
         let (calls, doubts) = self.threads.entry(key(thread, queue)).or_insert_with(new);
         if let Some(ledger) = calls.ledger() {
             self.held -= ledger.calls.len().min(self.held);
