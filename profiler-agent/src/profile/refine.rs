@@ -158,6 +158,7 @@ impl Changes {
                 *stacks.entry(Stack { frames, ..stack }).or_default() += weight;
             }
         }
+        profile.reframe_operations(|frame| self.frames.get(frame).cloned().unwrap_or(vec![*frame]));
         for (edge, taken) in std::mem::take(&mut profile.branches) {
             let [from, to] = [edge.from, edge.to].map(|frame| {
                 let called = self.frames.get(&frame).and_then(|frames| frames.last());

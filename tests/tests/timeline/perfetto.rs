@@ -43,7 +43,8 @@ fn query<const N: usize>(file: &Path, queries: [&str; N]) -> Result<[Value; N]> 
     tables.try_into().ok().context("a result is missing")
 }
 
-/// A call of 3 ms that computes, waits for a lock and computes again, and one that overlaps it.
+/// A call of 3 ms that computes, waits for a lock and computes again, one that overlaps it, and
+/// one that waited on another thread.
 fn slow_call() -> Profile {
     let mut profile = Profile::default();
     profile.measures.insert(Measure {
@@ -83,24 +84,22 @@ fn slow_call() -> Profile {
             ..Stack::default()
         }
     };
+    let locking = "main;handle;lock;[blocked: futex]";
     let spans = [
         (1100, 250, "main;handle;parse", State::Running),
         (1350, 250, "main;handle;parse", State::Running),
-        (
-            1500,
-            2000,
-            "main;handle;lock;[blocked: futex]",
-            State::Blocked,
-        ),
+        (1500, 500, locking, State::Blocked),
+        (2000, 1500, locking, State::Blocked),
         (3500, 100, "main;handle;lock;[runnable]", State::Runnable),
         (3650, 250, "main;handle;reply", State::Running),
         (3900, 250, "main;handle;reply", State::Running),
         (9000, 250, "späť", State::Running),
+        (20500, 1000, "main;handle;[blocked: read]", State::Blocked),
     ];
     let spans = spans.map(|(start, period, path, state)| Span {
         start: start * 1000,
         period: period * 1000,
-        tid: 8,
+        tid: if start < 20000 { 8 } else { 9 },
         stack: stack(path, state),
     });
     let call = |start| SlowCall {
@@ -113,7 +112,7 @@ fn slow_call() -> Profile {
         samples: 4,
         traced_ns: 0,
     };
-    profile.timeline.slow = [1_000_000, 3_990_000].map(call).into();
+    profile.timeline.slow = [1_000_000, 3_990_000, 20_000_000].map(call).into();
     profile.timeline.spans = spans.into();
     profile
 }
@@ -151,8 +150,12 @@ fn a_slow_call_shows_where_its_time_went() -> Result<()> {
         ["overview", "[blocked: futex]", 1500, 2000],
         ["overview", "[runnable]", 3500, 100],
         ["overview", "reply", 3600, 400],
+        ["overview", "handle", 20000, 3000],
+        ["overview", "worker 8", 20000, 3000],
+        ["overview", "[blocked: read]", 20500, 1000],
         ["slow", "handle", 1000, 3000],
         ["slow", "handle", 3990, 3000],
+        ["slow", "handle", 20000, 3000],
         ["stack", "main", 1000, 3000],
         ["stack", "handle", 1000, 3000],
         ["stack", "parse", 1000, 500],
@@ -162,8 +165,12 @@ fn a_slow_call_shows_where_its_time_went() -> Result<()> {
         ["stack", "reply", 3600, 400],
         ["stack", "[truncated]", 8875, 250],
         ["stack", "späť", 8875, 250],
+        ["stack", "main", 20500, 1000],
+        ["stack", "handle", 20500, 1000],
+        ["stack", "[blocked: read]", 20500, 1000],
         ["wait", "blocked: futex", 1500, 2000],
         ["wait", "runnable", 3500, 100],
+        ["wait", "blocked: read", 20500, 1000],
     ]);
     assert_eq!(slices, expected);
     let expected = json!([
