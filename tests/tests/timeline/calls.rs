@@ -414,7 +414,8 @@ fn a_watched_function_has_a_histogram_of_its_whole_calls() -> Result<()> {
         ensure!((count > 20.0) == (function == "request"), "{scrape}");
         ensure!((sum - whole.sum::<f64>()).abs() <= sum / 50.0, "{scrape}");
     }
-    let too_few = Metrics::new(110, &watched, &capture::Sampling::default(), true);
+    let many = Vec::from_iter((0..30).map(|number| format!("f{number}")));
+    let too_few = Metrics::new(500, &many, &capture::Sampling::default(), true);
     ensure!(too_few.is_err_and(|error| error.to_string().contains("histogram")));
     Ok(())
 }
