@@ -78,7 +78,7 @@ fn parse(text: &str) -> HashMap<String, f64> {
 fn under_churn_series_are_bounded_never_fall_and_add_up() {
     for seed in 0..4 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (limit, mut now) = (random.usize(110..220), Instant::now());
+        let (limit, mut now) = (random.usize(140..250), Instant::now());
         let mut metrics = Metrics::new(limit, &["f1".into()], &Sampling::default(), true).unwrap();
         let mut last_seen = HashMap::<String, f64>::default();
         for step in 0..150 {

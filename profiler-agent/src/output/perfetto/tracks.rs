@@ -85,8 +85,8 @@ impl<'a, W: Write> Stream<'a, W> {
         })
     }
 
-    /// Draws each stack over its extent, but for the frames that it shares with `outer`. The frames
-    /// that neighbours share become one slice.
+    /// Draws each stack over its extent, with one slice for a frame that neighbours share. Given
+    /// `outer`, its frames are left out, and so are the kernel's frames of a wait.
     pub fn stacks<'s>(
         &mut self,
         track: u64,
@@ -101,7 +101,10 @@ impl<'a, W: Write> Stream<'a, W> {
             let hidden = (functions().zip(outer.iter().rev()))
                 .take_while(|(function, outer)| function == *outer)
                 .count();
-            let functions = functions().skip(hidden);
+            let is_brief = !outer.is_empty() && stack.state != State::Running;
+            let is_shown =
+                |&function: &u32| !is_brief || !self.profile.function(function).1.is_kernel;
+            let functions = functions().skip(hidden).filter(is_shown);
             names.clear();
             if stack.truncated && hidden == 0 {
                 names.push(self.names.string(Table::Event, TRUNCATED));
