@@ -8,7 +8,8 @@ use anyhow::{Context, Result, anyhow};
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
 
 use super::format::Format;
-use crate::record::GENERIC_EVENTS;
+use super::spe::SpeSettings;
+use crate::record::{GENERIC_EVENTS, spe};
 use crate::sys::PerfEvent;
 
 /// An event as `--event` names it.
@@ -18,6 +19,8 @@ pub struct SampledEvent {
     pub name: Arc<str>,
     kind: u32,
     config: u64,
+    /// Set if the samples are SPE's records.
+    pub spe: Option<SpeSettings>,
 }
 
 impl Default for SampledEvent {
@@ -26,6 +29,7 @@ impl Default for SampledEvent {
             name: "cpu-clock".into(),
             kind: abi::PERF_TYPE_SOFTWARE,
             config: 0,
+            spe: None,
         }
     }
 }
@@ -34,6 +38,15 @@ impl FromStr for SampledEvent {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if let Some(settings) = SpeSettings::parse(text) {
+            // perf too calls the samples that it makes of SPE records `instructions`.
+            return Ok(Self {
+                name: spe::EVENT.into(),
+                kind: abi::PERF_TYPE_HARDWARE,
+                config: abi::PERF_COUNT_HW_INSTRUCTIONS.into(),
+                spe: Some(settings?),
+            });
+        }
         let name = text.trim().to_ascii_lowercase().replace('_', "-");
         if let Some(&(names, kind, config)) = GENERIC_EVENTS
             .iter()
@@ -45,6 +58,7 @@ impl FromStr for SampledEvent {
                 name: names[0].into(),
                 kind,
                 config,
+                spe: None,
             });
         }
         let code = name
@@ -54,10 +68,11 @@ impl FromStr for SampledEvent {
             name: name.into(),
             kind: abi::PERF_TYPE_RAW,
             config,
+            spe: None,
         })
         .ok_or_else(|| {
             format!(
-                "expected a raw code such as r01c2, or one of {}",
+                "expected a raw code such as r01c2, spe, or one of {}",
                 GENERIC_EVENTS.map(|(names, ..)| names[0]).join(", ")
             )
         })
@@ -71,6 +86,7 @@ impl SampledEvent {
             name: "cycles".into(),
             kind: abi::PERF_TYPE_HARDWARE,
             config: abi::PERF_COUNT_HW_CPU_CYCLES.into(),
+            spe: None,
         }
     }
 
@@ -126,6 +142,7 @@ impl SampledEvent {
     /// The type and config for a CPU whose core type has the PMU `core`.
     fn on(&self, core: Option<u32>) -> (u32, u64) {
         match (self.kind, core) {
+            _ if self.spe.is_some() => Self::default().config(),
             (abi::PERF_TYPE_HARDWARE, Some(core)) => (
                 self.kind,
                 u64::from(core) << abi::PERF_PMU_TYPE_SHIFT | self.config,
@@ -168,16 +185,20 @@ impl CorePmus {
     }
 
     fn of(&self, cpu: u32) -> Option<u32> {
-        let has_cpu = |range: &str| {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            first.parse().is_ok_and(|first: u32| first <= cpu)
-                && last.parse().is_ok_and(|last: u32| cpu <= last)
-        };
         self.0
             .iter()
-            .find(|(_, cpus)| cpus.trim().split(',').any(has_cpu))
+            .find(|(_, cpus)| lists_cpu(cpus, cpu))
             .map(|(kind, _)| *kind)
     }
+}
+
+/// Whether a list such as `0-3,8` has `cpu`.
+pub fn lists_cpu(list: &str, cpu: u32) -> bool {
+    list.trim().split(',').any(|range| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        first.parse().is_ok_and(|first: u32| first <= cpu)
+            && last.parse().is_ok_and(|last: u32| cpu <= last)
+    })
 }
 
 #[cfg(test)]

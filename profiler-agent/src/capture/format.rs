@@ -35,7 +35,7 @@ impl Format {
         Self {
             event: event.clone(),
             is_output: true,
-            copies_stack,
+            copies_stack: copies_stack && event.spe.is_none(),
             trace_bytes: 0,
             lbr,
         }
@@ -111,7 +111,10 @@ impl Format {
                 abi::PERF_SAMPLE_REGS_USER | abi::PERF_SAMPLE_STACK_USER,
             ),
             (self.trace_bytes != 0, abi::PERF_SAMPLE_AUX),
-            (self.lbr.is_some(), abi::PERF_SAMPLE_CPU),
+            (
+                self.lbr.is_some() || self.event.spe.is_some(),
+                abi::PERF_SAMPLE_CPU,
+            ),
         ];
         let fields = fields
             .iter()

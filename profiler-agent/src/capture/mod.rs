@@ -17,6 +17,7 @@ mod reader;
 mod rings;
 mod scope;
 mod settings;
+mod spe;
 mod stream;
 mod timing;
 mod trace_control;
@@ -40,6 +41,7 @@ pub use pt_timing::PtTiming;
 pub use reader::Stopper;
 pub use scope::Scope;
 pub use settings::{Sampling, TraceMode, TraceWindows, Unwinding};
+pub use spe::describe_spe;
 pub use stream::{Status, Stream};
 pub use timing::TriggerStatus;
 pub use trace_control::{Control, TraceLoan};
@@ -73,6 +75,7 @@ impl Capture {
     /// Starts sampling `scope`.
     pub fn open(scope: &Scope, sampling: &Sampling) -> Result<Self> {
         Self::check(scope, sampling)?;
+        let sampling = &sampling.in_effect();
         check_privileges()?;
         let limits = Limits::raise();
         let mut tracer = Tracer::new(sampling)?;

@@ -164,6 +164,8 @@ impl Reader {
             rounds,
             stack_pages,
             copies,
+            // After the rounds, so that it has all that their marks are about.
+            spe: (self.capture.rings.spe.as_mut()).map(|spe| spe.drain(queued <= QUEUE_BYTES)),
             time: Instant::now(),
             events: self.capture.tracer.events(),
             status: Status {

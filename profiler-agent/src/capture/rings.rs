@@ -9,11 +9,12 @@ use perf_event_open_sys::bindings::perf_event_attr as Attr;
 use super::event::{CorePmus, max_sample_rate};
 use super::format::Format;
 use super::program::Program;
+use super::spe::Buffers;
 use super::{Lbr, Sampling};
 use crate::record::Events;
 use crate::sys::{PerfEvent, Ring};
 
-/// Room for the bursts of waits and of samples within calls.
+/// Room for the bursts of waits, of samples within calls, and of SPE's checks.
 const TIMING_RING_SIZE: usize = 512 << 10;
 const SIDEBAND_RING_SIZE: usize = 128 << 10;
 
@@ -40,6 +41,7 @@ pub struct Rings {
     pub events: Events,
     /// The format of samples without trace.
     pub format: Format,
+    pub spe: Option<Buffers>,
     /// The period of the sampled event, if it is a clock.
     period_ns: Option<u64>,
     /// Annotations have the time of the last context switch where that wipes call stacks.
@@ -58,7 +60,7 @@ impl Rings {
         let sample = format.with_trace(snapshot_size.unwrap_or(0)).large_sample();
         let ring_size =
             (sample * (sampling.frequency as usize / 8).max(8)).clamp(64 << 10, 4 << 20);
-        let ring_size = ring_size.max(if sampling.times_waits() {
+        let ring_size = ring_size.max(if sampling.times_waits() || sampling.event.spe.is_some() {
             TIMING_RING_SIZE
         } else {
             0
@@ -69,6 +71,7 @@ impl Rings {
             cpus: Vec::new(),
             events: Events::default(),
             format,
+            spe: None,
             period_ns: sampling.event.counts_time().then(|| sampling.period_ns()),
             _switches: is_wiped.then(|| program.watch_switches()).transpose()?,
         };
@@ -116,6 +119,10 @@ impl Rings {
             }
             rings.cpus.push(cpu);
         }
+        if sampling.event.spe.is_some() {
+            let spe = Buffers::open(sampling, program, &mut rings, plain);
+            rings.spe = Some(spe.context("--event spe")?);
+        }
         Ok(rings)
     }
 
@@ -146,7 +153,8 @@ impl Rings {
             .context("starting the sampling clock")
     }
 
-    pub fn disable(&self) -> Result<()> {
+    pub fn disable(&mut self) -> Result<()> {
+        self.spe.iter_mut().try_for_each(Buffers::disable)?;
         self.cpus
             .iter()
             .try_for_each(|cpu| cpu.clock.disable())
@@ -158,6 +166,7 @@ impl Rings {
         self.cpus
             .iter()
             .flat_map(|cpu| [cpu.samples.as_fd(), cpu.sideband.as_fd()])
+            .chain(self.spe.iter().flat_map(Buffers::fds))
     }
 
     pub fn drain(&mut self) -> Round {

@@ -109,6 +109,15 @@ impl Sampling {
         self.off_cpu || !self.triggers.is_empty()
     }
 
+    /// Under SPE the sampler only vouches for tasks, which takes neither their stacks nor trace.
+    pub(super) fn in_effect(&self) -> Self {
+        let mut sampling = self.clone();
+        if self.event.spe.is_some() {
+            (sampling.unwinding, sampling.trace) = (Unwinding::Agent, TraceMode::Off);
+        }
+        sampling
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         super::timing::check(self)?;
         let Self {
@@ -132,6 +141,11 @@ impl Sampling {
         ensure!(
             size >= least,
             "--aux-sample-size {size} is too small: with less than {least} bytes, few samples could be decoded"
+        );
+        ensure!(
+            self.event.spe.is_none()
+                || self.lbr.is_none() && self.trace != TraceMode::On && !self.times_waits(),
+            "--event spe cannot be used with --lbr, --off-cpu, triggers or hardware trace"
         );
         if self.lbr.is_some() {
             ensure!(

@@ -15,6 +15,7 @@ use super::arming::Arming;
 use super::branches::Join;
 use super::handover::Handovers;
 use super::rings::Round;
+use super::spe::{Drained, Vouching};
 use super::{Counts, TriggerStatus};
 use crate::record::{Events, Header, Orderer, Record, TraceCopy, split};
 
@@ -34,6 +35,7 @@ pub struct Batch {
     pub stack_pages: Vec<StackPage>,
     /// CoreSight trace from before the rounds, if the capture can have any.
     pub copies: Option<Vec<TraceCopy>>,
+    pub spe: Option<Drained>,
     /// When the rings were drained.
     pub time: Instant,
     pub events: Arc<Events>,
@@ -53,6 +55,7 @@ impl Batch {
                 .map(TraceCopy::size)
                 .sum::<usize>()
             + size_of_val(&self.stack_pages[..])
+            + self.spe.as_ref().map_or(0, Drained::size)
             + self
                 .rounds
                 .iter()
@@ -70,6 +73,7 @@ pub struct Stream {
     handovers: Handovers,
     branches: Option<Join>,
     arming: Option<Arming>,
+    spe: Vouching,
     counts: Counts,
 }
 
@@ -89,6 +93,7 @@ impl Stream {
             orderer: Orderer::default(),
             handovers: Handovers::default(),
             branches: has_branches.then(Join::default),
+            spe: Vouching::default(),
             counts: Counts::default(),
         }
     }
@@ -96,11 +101,20 @@ impl Stream {
     /// Waits for the next batch and gives its records to `consume`. Returns `None` after the last.
     pub fn next_batch(&mut self, mut consume: impl FnMut(Record<'_>)) -> Option<Status> {
         let batch = self.batches.recv().ok()?;
-        let mut consume = |record: Record<'_>| {
+        let mut sink = |record: Record<'_>| {
             self.arming
                 .iter_mut()
                 .for_each(|arming| arming.observe(&record));
             consume(record);
+        };
+        if let Some(drained) = &batch.spe {
+            let has_gap = batch.status.counts.queue_full != self.counts.queue_full;
+            let rings = batch.rounds.each_ref().map(|round| &round.samples[..]);
+            self.spe.add(drained, rings, &batch.events, has_gap);
+        }
+        let mut consume = |record: Record<'_>| match batch.spe {
+            Some(_) => self.spe.deliver(record, &mut sink),
+            None => sink(record),
         };
         let Counts {
             kept,
@@ -176,6 +190,9 @@ impl Stream {
         let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
         let monotonic_ns = now.saturating_sub(batch.time.elapsed()).as_nanos() as u64;
         consume(Record::ReadUntil { monotonic_ns });
+        if batch.spe.is_some() {
+            self.spe.end_batch(batch.is_last, &mut sink);
+        }
         self.handovers.expire(batch.time);
         self.arming.iter_mut().for_each(Arming::flush);
         self.branches.iter_mut().for_each(Join::end_batch);

@@ -60,7 +60,7 @@ pub struct SamplingArgs {
     /// Samples per second of CPU time
     #[arg(long, short = 'F', value_name = "HZ", default_value_t = 97)]
     frequency: u32,
-    /// What to sample: one of perf's generic events, or a raw code such as r01c2 [default: cpu-clock, or cycles with --lbr]
+    /// What to sample: one of perf's generic events, a raw code such as r01c2, or spe [default: cpu-clock, or cycles with --lbr]
     #[arg(long, short, value_name = "NAME")]
     event: Option<SampledEvent>,
     /// Where user stacks are unwound

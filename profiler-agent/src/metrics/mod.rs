@@ -5,6 +5,7 @@ mod exposition;
 mod health;
 mod lbr;
 mod scrapers;
+mod spe;
 mod timing;
 mod top;
 mod workloads;
@@ -23,6 +24,7 @@ use durations::Durations;
 use exposition::Exposition;
 use health::Health;
 use lbr::LbrMetrics;
+use spe::SpeMetrics;
 use timing::Timing;
 use top::Top;
 
@@ -41,6 +43,7 @@ pub struct Metrics {
     lbr: Option<LbrMetrics>,
     durations: Option<Durations>,
     timing: Option<Timing>,
+    spe: Option<SpeMetrics>,
     watched_totals: CounterVec,
     watched: Vec<String>,
     /// How much of a sample's period makes one unit of its metrics.
@@ -142,13 +145,19 @@ impl Metrics {
         let lbr = sampling
             .lbr
             .map(|mode| LbrMetrics::new(mode, share(45), family));
+        let spe = event
+            .spe
+            .as_ref()
+            .map(|_| SpeMetrics::new(share(70), family));
         let for_functions = match sampling.lbr {
+            None if spe.is_some() => share(15),
             Some(Lbr::CallStack) => share(85) - LbrMetrics::CALL_STACK_SERIES,
             None if !may_trace => share(85),
             _ => share(40),
         };
         Ok(Self {
             lbr: lbr.transpose()?,
+            spe: spe.transpose()?,
             workloads: Top::new([workloads], 1, share(15)),
             functions: Top::new([functions], 2, for_functions),
             traced: may_trace.then(traced).transpose()?,
@@ -219,6 +228,9 @@ impl Metrics {
             lbr.update(profile, status, function, now);
         }
         self.exposition.labels.update(profile, now);
+        if let Some(spe) = &mut self.spe {
+            spe.update(profile, function, now);
+        }
         self.update_watched(profile);
         if let Some(timing) = &mut self.timing {
             timing.update(profile, status, &workloads, now);

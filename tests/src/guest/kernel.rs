@@ -180,7 +180,13 @@ fn build_test_pmu(headers: &Path, folder: &Path) -> Result<PathBuf> {
     let module = folder.join("test_pmu.ko");
     // Kbuild writes beside the sources, so it gets a copy.
     fs::create_dir_all(folder)?;
-    for name in ["Kbuild", "test_pmu.c", "cs_etm.h", "cycles_pmu.c"] {
+    for name in [
+        "Kbuild",
+        "test_pmu.c",
+        "cs_etm.h",
+        "cycles_pmu.c",
+        "spe_pmu.c",
+    ] {
         let source = fs::read(workspace().join("tests/pmu").join(name))?;
         if fs::read(folder.join(name)).ok().as_ref() != Some(&source) {
             if module.exists() {

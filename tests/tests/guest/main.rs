@@ -10,6 +10,7 @@ mod scope;
 mod self_test;
 mod service;
 mod sharing;
+mod spe;
 mod stacks;
 mod timeline;
 mod trace;

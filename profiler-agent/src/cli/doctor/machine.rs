@@ -9,7 +9,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::check::Check;
 use crate::capture::{
     Capture, Lbr, SampledEvent, Sampling, Scope, TraceMode, TracePmu, Unwinding, can_list_children,
-    check_privileges,
+    check_privileges, describe_spe,
 };
 use crate::cgroup::Hierarchy;
 use crate::image::{Kernel, Source};
@@ -25,6 +25,7 @@ pub fn execute() -> Result<ExitCode> {
         cgroups(),
         hardware_trace(),
         branch_records(),
+        statistical_profiling(),
     ];
     let (mut out, system) = (std::io::stdout().lock(), rustix::system::uname());
     let (release, machine) = (
@@ -176,5 +177,21 @@ fn branch_records() -> Check {
             Err(error) => format!("--lbr any opens on every CPU, but not {error:#}"),
         }),
         remedy: "It takes Intel's LBR, AMD's from Zen 4 on, or Arm's BRBE. Only --lbr needs them.",
+    }
+}
+
+fn statistical_profiling() -> Check {
+    let finding = || {
+        let pmus = describe_spe()?;
+        try_sampling(Sampling {
+            event: "spe".parse().map_err(anyhow::Error::msg)?,
+            ..Sampling::default()
+        })?;
+        Ok(format!("--event spe opens on {pmus}"))
+    };
+    Check {
+        name: "Arm SPE",
+        finding: finding(),
+        remedy: "It takes a CPU such as Neoverse outside of a VM, the arm_spe_pmu module, kpti=off, and no other user. Only --event spe needs it.",
     }
 }
