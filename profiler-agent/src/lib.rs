@@ -31,6 +31,8 @@ pub mod probe;
 
 pub mod capture;
 
+pub mod runtime;
+
 pub mod profile;
 
 pub mod metrics;

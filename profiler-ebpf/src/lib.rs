@@ -9,6 +9,7 @@ pub mod filter;
 pub mod lineage;
 #[cfg(not(target_arch = "bpf"))]
 pub mod objects;
+pub mod runtime;
 pub mod trigger;
 pub mod unwind;
 pub mod verdict;

@@ -4,5 +4,6 @@ pub mod arm64;
 pub mod ebpf;
 pub mod perfetto;
 pub mod process;
+pub mod python;
 pub mod setup;
 pub mod tasks;

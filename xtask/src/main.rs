@@ -24,6 +24,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Derive the offsets in CPython's structures from the headers of each version
+    Python,
 }
 
 fn main() -> ExitCode {
@@ -40,6 +42,7 @@ fn main() -> ExitCode {
         Task::Vm => tasks::vm(passed_on),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),
+        Task::Python => xtask::python::write_layouts(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

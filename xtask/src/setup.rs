@@ -15,7 +15,7 @@ const BPF_LINKER: &str = "bpf-linker@0.13.0";
 pub type Package<'a> = (&'a str, &'a str);
 
 /// Whether `program` is on `PATH`, or exists if it is an absolute path.
-fn exists(program: &str) -> bool {
+pub fn exists(program: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path).any(|folder| folder.join(program).exists())
 }
@@ -140,15 +140,20 @@ pub fn rust_src() -> Result<PathBuf> {
     }
     if find().is_none() && exists("micromamba") {
         eprintln!("xtask: installing with micromamba: rust-src {release}");
-        run(Command::new("micromamba")
-            .args(["create", "--yes", "--quiet", "--no-deps"])
-            .args(["--override-channels", "--channel", "conda-forge"])
-            .arg("--prefix")
-            .arg(&prefix)
-            .arg(format!("rust-src={release}")))?;
+        run(micromamba(&prefix).args(["--no-deps", &format!("rust-src={release}")]))?;
     }
     find()
         .context("building for eBPF or arm64 needs Rust's sources: `rustup component add rust-src`")
+}
+
+/// A command that installs packages of conda-forge, which are yet to be named, in `prefix`.
+pub fn micromamba(prefix: &Path) -> Command {
+    let mut command = Command::new("micromamba");
+    command
+        .args(["create", "--yes", "--quiet", "--override-channels"])
+        .args(["--channel", "conda-forge", "--prefix"])
+        .arg(prefix);
+    command
 }
 
 /// Lets a `cargo` command use `-Zbuild-std`, which is unstable, with the sources in `rust_src`.

@@ -76,6 +76,7 @@ pub fn test(arguments: Vec<OsString>) -> Result<()> {
     // For the arm64 agent. The tests would install it as root.
     setup::rust_src()?;
     crate::perfetto::install()?;
+    crate::python::install_for_tests()?;
     let path = setup::unpack(("prometheus", "promtool"))?;
     let mut test = cargo(&["test", "--workspace"]);
     test.env("PATH", &path);

@@ -7,6 +7,7 @@ use crate::record::Cursor;
 const PATH: &str = "/sys/kernel/btf/vmlinux";
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const FUNCTION: u32 = 12;
 
 /// The kernel's description of its types: `Documentation/bpf/btf.rst`.
 pub struct Btf {
@@ -33,6 +34,11 @@ impl Btf {
         });
         let missing = || format!("this kernel has no {structure}.{}", path.join("."));
         Ok(found.with_context(missing)?.1)
+    }
+
+    /// Whether the kernel has a function of this name.
+    pub fn has_function(&self, name: &str) -> bool {
+        self.find(FUNCTION, name).is_some()
     }
 
     /// The ID of a type.

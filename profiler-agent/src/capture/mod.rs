@@ -2,7 +2,7 @@
 
 mod arming;
 mod branches;
-mod btf;
+pub mod btf;
 mod counts;
 mod event;
 mod format;
@@ -35,6 +35,7 @@ use anyhow::{Context, Result};
 pub use branches::Lbr;
 pub use counts::Counts;
 pub use event::SampledEvent;
+pub use kernel_support::check_kernel_unwinding;
 pub use lineage::can_list_children;
 pub use privileges::check_privileges;
 pub use pt_timing::PtTiming;

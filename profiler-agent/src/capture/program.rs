@@ -16,6 +16,7 @@ use profiler_ebpf::annotation::StackPage;
 use profiler_ebpf::cpu::{CpuState, Word};
 use profiler_ebpf::filter::{Filter, MAX_ALTERNATIVES};
 use profiler_ebpf::lineage::{Lineage, Seed};
+use profiler_ebpf::runtime::Piece;
 use profiler_ebpf::unwind::tables;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -158,14 +159,15 @@ impl Program {
         self.stacks.as_fd()
     }
 
-    /// The pages of the stacks that have been handed over.
-    pub fn drain_stacks(&mut self) -> Vec<StackPage> {
-        let mut pages = Vec::new();
+    /// The pages of the stacks that have been handed over, and the pieces of runtimes' names.
+    pub fn drain_stacks(&mut self) -> (Vec<StackPage>, Vec<Piece>) {
+        let (mut pages, mut pieces) = (Vec::new(), Vec::new());
         // A page that another CPU is still writing hides those behind it, which may be needed now.
         let deadline = Instant::now() + Duration::from_millis(5);
         loop {
             while let Some(entry) = self.stacks.next() {
                 pages.extend(bytemuck::try_pod_read_unaligned::<StackPage>(&entry));
+                pieces.extend(bytemuck::try_pod_read_unaligned::<Piece>(&entry));
             }
             let has_more = poll(
                 &mut [PollFd::new(&self.stacks, PollFlags::IN)],
@@ -175,7 +177,7 @@ impl Program {
                 break;
             }
         }
-        pages
+        (pages, pieces)
     }
 
     /// A program that takes stacks, in the form that was loaded.

@@ -133,7 +133,7 @@ impl Reader {
         // The second round lets everything in the first be released without waiting for a tick.
         let mut rounds = [self.capture.rings.drain(), self.capture.rings.drain()];
         // A stack's pages are written before its sample, so these are all that the rounds need.
-        let mut stack_pages = self.capture.program.drain_stacks();
+        let (mut stack_pages, pieces) = self.capture.program.drain_stacks();
         self.capture.program.read_counts(&mut self.counts);
 
         let queued = if is_last {
@@ -166,6 +166,7 @@ impl Reader {
             copies,
             // After the rounds, so that it has all that their marks are about.
             spe: (self.capture.rings.spe.as_mut()).map(|spe| spe.drain(queued <= QUEUE_BYTES)),
+            pieces,
             time: Instant::now(),
             events: self.capture.tracer.events(),
             status: Status {

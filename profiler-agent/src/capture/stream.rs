@@ -36,6 +36,7 @@ pub struct Batch {
     /// CoreSight trace from before the rounds, if the capture can have any.
     pub copies: Option<Vec<TraceCopy>>,
     pub spe: Option<Drained>,
+    pub pieces: Vec<profiler_ebpf::runtime::Piece>,
     /// When the rings were drained.
     pub time: Instant,
     pub events: Arc<Events>,
@@ -56,6 +57,7 @@ impl Batch {
                 .sum::<usize>()
             + size_of_val(&self.stack_pages[..])
             + self.spe.as_ref().map_or(0, Drained::size)
+            + size_of_val(&self.pieces[..])
             + self
                 .rounds
                 .iter()
@@ -138,6 +140,11 @@ impl Stream {
             consume(Record::TraceCopiesFollow);
         }
         self.handovers.add(&batch.stack_pages, batch.time);
+        batch
+            .pieces
+            .iter()
+            .map(Record::Piece)
+            .for_each(&mut consume);
         let is_lossy = counts.dropped() != self.counts.dropped();
         let samples = batch.rounds.each_ref().map(|round| {
             // The LOST records of a sample ring repeat what the eBPF program has counted.

@@ -14,6 +14,7 @@ mod kallsyms;
 mod kernel;
 mod listing;
 mod locate;
+mod lookup;
 mod names;
 mod plt;
 mod registry;

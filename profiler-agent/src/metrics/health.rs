@@ -6,6 +6,7 @@ use prometheus::{Counter, CounterVec, IntGauge, Registry};
 use super::raise;
 use crate::capture::Status;
 use crate::profile::Totals;
+use crate::runtime::Outcome;
 use crate::trace::{Skip, TraceError};
 use crate::unwind::TRUNCATIONS;
 
@@ -16,6 +17,7 @@ pub struct Health {
     lost: CounterVec,
     unwound: CounterVec,
     truncated: CounterVec,
+    interpreted: CounterVec,
     sideband_lost: Counter,
     tasks_untracked: Counter,
     snapshots: Counter,
@@ -28,8 +30,13 @@ pub struct Health {
 
 impl Health {
     /// The number of series.
-    pub const SERIES: usize =
-        10 + 8 + 5 + TRUNCATIONS.len() + TraceError::ALL.len() + Skip::ALL.len();
+    pub const SERIES: usize = 10
+        + 8
+        + 5
+        + TRUNCATIONS.len()
+        + Outcome::ALL.len()
+        + TraceError::ALL.len()
+        + Skip::ALL.len();
 
     pub fn new(
         registry: &Registry,
@@ -63,6 +70,11 @@ impl Health {
             truncated: by_cause(
                 "stacks_truncated_total",
                 "Samples whose stack does not reach its root.",
+            )?,
+            interpreted: family(
+                "stacks_interpreted_total",
+                "Samples in Python code: named, or why they have only native frames.",
+                &["outcome"],
             )?,
             sideband_lost: single(
                 "process_records_lost_total",
@@ -125,6 +137,11 @@ impl Health {
         for ((_, cause), count) in TRUNCATIONS.iter().zip(totals.truncated) {
             self.truncated
                 .with_label_values(&[cause])
+                .inc_by(count as f64);
+        }
+        for ((_, outcome), count) in Outcome::ALL.iter().zip(totals.interpreted) {
+            self.interpreted
+                .with_label_values(&[outcome])
                 .inc_by(count as f64);
         }
         self.snapshots.inc_by(totals.aux_samples as f64);

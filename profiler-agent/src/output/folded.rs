@@ -31,9 +31,19 @@ impl Lines {
 }
 
 pub fn lines(profile: &Profile) -> Lines {
-    let functions = (0..profile.functions.len() as u32).map(|function| {
+    // A frame of a script has its line, and any other only its function.
+    let mut places = indexmap::IndexSet::<_, foldhash::fast::RandomState>::default();
+    let frames = profile.frames.iter().map(|frame| {
+        let line = profile.script(frame.function).map_or(0, |_| frame.line);
+        places.insert_full((frame.function, line)).0
+    });
+    let frames: Vec<_> = frames.collect();
+    let functions = places.iter().map(|&(function, line)| {
         let (name, module) = profile.function(function);
-        frame(name) + if module.is_kernel { "_[k]" } else { "" }
+        match profile.script(function) {
+            Some(file) => frame(&format!("{name} ({file}:{line})")),
+            None => frame(name) + if module.is_kernel { "_[k]" } else { "" },
+        }
     });
     let comms = profile.owners.iter().map(|owner| frame(&owner.comm));
     let names = functions.chain(comms).chain([TRUNCATED.to_owned()]);
@@ -47,12 +57,8 @@ pub fn lines(profile: &Profile) -> Lines {
         .iter()
         .map(|both| both.each_ref().map(index))
         .collect();
-    let (comms, truncated) = (&names[profile.functions.len()..], names[names.len() - 1]);
-    let frames: Vec<_> = profile
-        .frames
-        .iter()
-        .map(|frame| names[frame.function as usize])
-        .collect();
+    let (comms, truncated) = (&names[places.len()..], names[names.len() - 1]);
+    let frames: Vec<_> = frames.into_iter().map(|place| names[place]).collect();
 
     let (mut lines, mut line) = (HashMap::<Box<[u32]>, u64>::default(), Vec::new());
     let (sample_ns, mut waited) = (sample_ns(profile), 0);

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::{About, breakdown};
 use crate::lbr::Stitch;
 use crate::profile::{Profile, State, Taken};
+use crate::runtime::Outcome;
 use crate::trace::{Skip, TraceError};
 use crate::unwind::TRUNCATIONS;
 
@@ -21,6 +22,7 @@ pub fn json(profile: &Profile, about: &About) -> Value {
         "lost": totals.lost,
         "unwound_by_agent": totals.unwound_by_agent,
         "truncated_by_cause": Value::from_iter(TRUNCATIONS.iter().map(|(_, cause)| *cause).zip(totals.truncated)),
+        "interpreted_by_outcome": Value::from_iter(Outcome::ALL.iter().map(|(_, outcome)| *outcome).zip(totals.interpreted)),
         "branch_entries": totals.branch_entries,
         "branch_entries_predicted": taken.predicted,
         "branch_entries_mispredicted": taken.mispredicted,

@@ -58,9 +58,9 @@ impl<'a> Builder<'a> {
             processes: Processes::new(matches!(source, Source::Live)),
             samples: listeners.samples,
             tracing: Tracing::new(listeners.branches, wanted, &source),
-            unwinder: Unwinder::new(store),
+            unwinder: Unwinder::new(store.clone()),
             call_stacks: CallStacks::default(),
-            namer: Namer::new(source),
+            namer: Namer::new(source, store),
             next_sweep: Instant::now() + SWEEP_PERIOD,
         }
     }
@@ -98,6 +98,7 @@ impl<'a> Builder<'a> {
                 self.namer.images.expect_build(path, id);
                 self.namer.kernel.expect_build(path, id);
             }
+            Record::Piece(piece) => self.namer.interpreted.add(piece),
             Record::Exit(task) => {
                 self.processes.exit(task);
                 self.waits.forget(task.tid);

@@ -10,6 +10,7 @@ use super::{Operations, Timeline};
 use crate::image::Module;
 use crate::lbr::Stitch;
 use crate::record::spe::Losses;
+use crate::runtime;
 use crate::trace::Outcome;
 use crate::unwind::TRUNCATIONS;
 
@@ -219,6 +220,8 @@ pub struct Totals {
     pub unwound_by_agent: u64,
     /// Samples whose stack was cut short, for each of [`TRUNCATIONS`].
     pub truncated: [u64; TRUNCATIONS.len()],
+    /// Samples in an interpreter, for each of [`runtime::Outcome::ALL`].
+    pub interpreted: [u64; runtime::Outcome::ALL.len()],
     /// The entries of all branch stacks.
     pub branch_entries: u64,
     /// Samples with an LBR call stack, for each of [`Stitch::ALL`].
@@ -241,6 +244,7 @@ impl AddAssign for Totals {
             std::iter::zip(into, from).for_each(|(into, from)| *into += from)
         };
         add(&mut self.truncated, &other.truncated);
+        add(&mut self.interpreted, &other.interpreted);
         add(&mut self.stitches, &other.stitches);
         self.samples += other.samples;
         self.lost += other.lost;

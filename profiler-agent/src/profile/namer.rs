@@ -2,6 +2,7 @@
 
 mod doubts;
 mod generated;
+mod interpreted;
 
 use std::sync::Arc;
 
@@ -11,9 +12,11 @@ use super::{Frame, Function, Measure, Owner, Profile, Stack};
 use crate::image::{Image, Images, Kernel, Module, Source};
 use crate::process::{Cgroups, Mapping, Process};
 use crate::record::{Event, Sample, instructions};
-use crate::unwind::{End, Unwound};
+use crate::runtime::Place;
+use crate::unwind::{End, Store, Unwound};
 use doubts::Doubts;
 use generated::Generated;
+use interpreted::Interpreted;
 
 const UNKNOWN: &str = "[unknown]";
 
@@ -32,6 +35,7 @@ pub struct Namer {
     pub profile: Profile,
     pub images: Images,
     pub kernel: Kernel,
+    pub interpreted: Interpreted,
     cgroups: Cgroups,
     /// The last owner of a recording, which has no cgroups.
     last_owner: Option<(OwnerKey, u32)>,
@@ -44,10 +48,11 @@ pub struct Namer {
 }
 
 impl Namer {
-    pub fn new(source: Source) -> Self {
+    pub fn new(source: Source, store: Store) -> Self {
         Self {
             profile: Profile::default(),
             kernel: Kernel::new(&source),
+            interpreted: Interpreted::new(store),
             last_owner: None,
             doubts: Doubts::default(),
             generated: Generated::new(&source),
@@ -63,6 +68,7 @@ impl Namer {
         self.doubts.settle(&mut self.profile, unknown_frame);
         self.generated.finish(&mut self.images, &mut self.profile);
         self.forget_addresses();
+        self.interpreted.forget_frames();
         self.last_owner = None;
         std::mem::take(&mut self.profile)
     }
@@ -129,6 +135,10 @@ impl Namer {
 
     /// Names a stack. `user` is its user half.
     pub fn stack(&mut self, sample: &Sample<'_>, user: &Unwound<'_>, owner: u32) -> Stack {
+        // First, since eBPF reads no frames of a runtime until this has seen its process.
+        let mixed = self
+            .interpreted
+            .places(sample, user, &mut self.images, &mut self.profile);
         let mut frames = Vec::with_capacity(sample.kernel_stack.len() + user.frames.len());
         frames.extend(instructions(sample.kernel_stack).map(|address| self.kernel_frame(address)));
         let mut truncated = user.end != End::Root;
@@ -141,6 +151,14 @@ impl Namer {
         let has_user_frames = !(truncated && frames.iter().any(is_in));
         if !has_user_frames {
             truncated = false;
+        } else if let Some((places, is_cut)) = &mixed {
+            truncated |= is_cut;
+            frames.extend(places.iter().map(|place| match *place {
+                Place::Runtime(frame) => frame,
+                Place::Native(at) => {
+                    self.sampled_frame(sample, user.process, user.frames[at].0, user.frames[at].1)
+                }
+            }));
         } else {
             for &(address, mapping) in &user.frames {
                 frames.push(self.sampled_frame(sample, user.process, address, mapping));
@@ -172,7 +190,8 @@ impl Namer {
             ..Stack::default()
         };
         if has_user_frames {
-            self.doubts.note(sample, user, &stack);
+            let places = mixed.as_ref().map(|mixed| &*mixed.0);
+            self.doubts.note(sample, user, places, &stack);
         }
         stack
     }

@@ -74,6 +74,8 @@ pub enum Record<'a> {
         /// False if the recorder made the record up to describe a task that was already running.
         is_new: bool,
     },
+    /// A part of the name of a runtime's code, which later samples refer to.
+    Piece(&'a profiler_ebpf::runtime::Piece),
     /// A thread ended.
     Exit(TaskId),
     /// The kernel added or removed code of its own, such as an eBPF program.

@@ -2,6 +2,7 @@
 
 use bytemuck::Zeroable;
 use profiler_ebpf::annotation::{STACK_PAGE_BYTES, StackPage};
+use profiler_ebpf::runtime;
 use profiler_ebpf::unwind::{self, Arch, End, Memory};
 
 use super::{Address, Cursor, Malformed};
@@ -29,6 +30,8 @@ pub struct UserStack<'a> {
     pub loaded: Option<(u64, u64)>,
     /// Where to go on.
     pub rest: Option<Rest<'a>>,
+    /// What eBPF found of a language runtime, and the bytes of its frames.
+    pub runtime: Option<(runtime::Header, &'a [u8])>,
 }
 
 /// The part of a stack that has yet to be unwound.
@@ -148,6 +151,7 @@ impl<'a> UserStack<'a> {
             frames: &[],
             end: Some(end),
             loaded: None,
+            runtime: None,
             rest,
         }
     }
@@ -161,8 +165,16 @@ impl<'a> UserStack<'a> {
         let cursor = (annotation.ticket != 0)
             .then(|| raw.bytes(size_of::<unwind::Cursor>() as u64))
             .transpose()?;
+        let header = raw.bytes(size_of::<runtime::Header>() as u64).ok();
+        let runtime = header
+            .map(bytemuck::pod_read_unaligned::<runtime::Header>)
+            .and_then(|header| {
+                let len = u64::from(header.frames) * size_of::<runtime::Frame>() as u64;
+                Some((header, raw.bytes(len).ok()?))
+            });
         Ok(Self {
             frames,
+            runtime,
             end: bytemuck::checked::try_cast(annotation.end).ok(),
             loaded: (annotation.process_key != 0)
                 .then_some((annotation.process_key, annotation.mappings_as_of)),

@@ -1,5 +1,6 @@
 //! The memory of the unwind tables.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use profiler_ebpf::unwind::tables::{Tables, WORDS};
@@ -7,8 +8,8 @@ use profiler_ebpf::unwind::tables::{Tables, WORDS};
 use crate::sys::SharedMemory;
 
 /// The tables that eBPF reads, or tables of the agent's own.
-#[derive(Debug)]
-pub struct Store(SharedMemory);
+#[derive(Clone, Debug)]
+pub struct Store(Arc<SharedMemory>);
 
 impl Store {
     /// The size of the tables.
@@ -18,19 +19,19 @@ impl Store {
     pub fn new(shared: Option<SharedMemory>) -> std::io::Result<Self> {
         shared
             .map_or_else(|| SharedMemory::anonymous(Self::BYTES), Ok)
-            .map(Self)
+            .map(|memory| Self(memory.into()))
     }
 
-    pub(super) fn set(&self, index: u32, word: u64) {
+    pub(crate) fn set(&self, index: u32, word: u64) {
         self.at(index).store(word, Ordering::Release);
     }
 
     /// [`Self::set`], but seen before any later write, as a warning to readers must be.
-    pub(super) fn announce(&self, index: u32, word: u64) {
+    pub(crate) fn announce(&self, index: u32, word: u64) {
         self.at(index).store(word, Ordering::SeqCst);
     }
 
-    pub(super) fn get(&self, index: u32) -> u64 {
+    pub(crate) fn get(&self, index: u32) -> u64 {
         self.at(index).load(Ordering::Relaxed)
     }
 

@@ -56,8 +56,11 @@ pub const ROWS: u32 = RULES + 3 * RULE_COUNT;
 /// How many there can be.
 pub const ROW_COUNT: u32 = 1 << 19;
 
+/// The [words about runtimes](crate::runtime::tables).
+pub const RUNTIMES: u32 = ROWS + ROW_COUNT / 2;
+
 /// The size of the tables.
-pub const WORDS: u32 = ROWS + ROW_COUNT / 2;
+pub const WORDS: u32 = RUNTIMES + crate::runtime::tables::WORDS;
 
 /// A key can be in any of this many neighbouring slots.
 pub const WAYS: u32 = 4;

@@ -5,6 +5,7 @@ mod etm_decode;
 mod history;
 pub mod perf_data;
 mod pt_decode;
+mod python;
 pub mod sampling;
 mod scrape;
 mod spe;
@@ -42,6 +43,11 @@ pub const BENCHMARKS: &[Benchmark] = &[
         name: "scrape",
         about: "Scrapes of `run` while 1,000 workloads come and go, beside /healthz, one round",
         run: scrape::run,
+    },
+    Benchmark {
+        name: "python",
+        about: "`snapshot` of Python beside `py-spy record` at the same rate, one round",
+        run: python::run,
     },
     Benchmark {
         name: "pt-decode",

@@ -6,6 +6,7 @@ mod lbr;
 mod modules;
 mod perf;
 mod perf_output;
+mod python;
 mod scope;
 mod self_test;
 mod service;

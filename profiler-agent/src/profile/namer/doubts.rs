@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use crate::process::{Listed, wall_time};
 use crate::profile::{Operations, Profile, Stack, Weight};
 use crate::record::Sample;
+use crate::runtime::Place;
 use crate::unwind::{End, TRUNCATIONS, Unwound};
 
 /// Only the first samples of a process that was already running are in doubt.
@@ -28,13 +29,26 @@ struct Doubt {
 pub struct Doubts(Vec<Doubt>);
 
 impl Doubts {
-    /// Notes `stack`, which ends in the frames of `user`, if its sample is older than its mappings.
-    pub fn note(&mut self, sample: &Sample<'_>, user: &Unwound<'_>, stack: &Stack) -> Option<()> {
+    /// Notes `stack`, which ends in the frames of `user` or else in `places`, if its sample is older
+    /// than its mappings.
+    pub fn note(
+        &mut self,
+        sample: &Sample<'_>,
+        user: &Unwound<'_>,
+        places: Option<&[Place<u32>]>,
+        stack: &Stack,
+    ) -> Option<()> {
         let listed = user.process.listed.as_ref()?;
         let delay = listed.read_at.duration_since(wall_time(sample)?).ok()?;
-        let first = stack.frames.len().checked_sub(user.frames.len())?;
-        let frames = (first..)
-            .zip(&user.frames)
+        let count = places.map_or(user.frames.len(), <[_]>::len);
+        let first = stack.frames.len().checked_sub(count)?;
+        let frames = (0..count)
+            .filter_map(
+                |at| match places.map_or(Place::Native(at), |places| places[at]) {
+                    Place::Native(index) => Some((first + at, &user.frames[index])),
+                    Place::Runtime(_) => None,
+                },
+            )
             .filter(|(_, (_, mapping))| mapping.is_some_and(|mapping| mapping.is_listed()))
             .map(|(position, &(address, _))| (position, address));
         (self.0.len() < MAX_DOUBTS).then(|| {

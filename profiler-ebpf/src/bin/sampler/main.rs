@@ -10,6 +10,7 @@ mod maps;
 mod probe;
 mod record;
 mod registers;
+mod runtime;
 mod sample;
 mod task;
 mod unwind;

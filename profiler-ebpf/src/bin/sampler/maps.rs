@@ -8,6 +8,7 @@ use profiler_ebpf::annotation::{Annotation, MAX_KERNEL_FRAMES, MAX_USER_FRAMES};
 use profiler_ebpf::cpu::{CpuState, Word};
 use profiler_ebpf::filter::{Filter, MAX_ALTERNATIVES};
 use profiler_ebpf::lineage::{Lineage, Seed};
+use profiler_ebpf::runtime::MAX_WORDS;
 use profiler_ebpf::trigger::Settings;
 use profiler_ebpf::unwind::Cursor;
 use profiler_ebpf::unwind::tables::Tables;
@@ -16,8 +17,9 @@ use profiler_ebpf::unwind::tables::Tables;
 #[repr(C)]
 pub struct Scratch {
     pub annotation: Annotation,
-    /// Frames, then room for a cursor.
-    pub words: [u64; MAX_KERNEL_FRAMES + MAX_USER_FRAMES + size_of::<Cursor>() / 8],
+    /// Frames, then room for a cursor and for the frames of a runtime.
+    pub words: [u64; MAX_KERNEL_FRAMES + MAX_USER_FRAMES + size_of::<Cursor>() / 8 + MAX_WORDS],
+    pub runtime: crate::runtime::State,
     pub cursor: Cursor,
     /// The process's slot in [`TABLES`].
     pub slot: u32,

@@ -99,8 +99,10 @@ impl Record {
     /// Adds the user stack and writes the record, with a snapshot of the trace if it `is_traced`.
     #[inline(always)]
     pub fn finish<const UNWINDS: bool>(self, cpu: Cpu, is_traced: bool) -> Word {
+        let mut runtime_bytes = 0;
         if UNWINDS {
             user_stack(self.context, self.workspace);
+            runtime_bytes = crate::runtime::add_frames(self.workspace);
         }
         // `user_stack` has used a reference of its own.
         let Some(scratch) = self.workspace.scratch() else {
@@ -110,12 +112,12 @@ impl Record {
             scratch.annotation.end = End::Miss as u32;
         }
         if self.workspace != Workspace::Task {
-            return write(self.context, cpu, scratch, is_traced);
+            return write(self.context, cpu, scratch, runtime_bytes, is_traced);
         }
         // Two tasks can both find it free if the first is preempted just then.
         // SAFETY: the reference is valid.
         let outcome = if unsafe { ptr::read_volatile(&scratch.user) } == self.user {
-            write(self.context, cpu, scratch, is_traced)
+            write(self.context, cpu, scratch, runtime_bytes, is_traced)
         } else {
             Word::OutputFailed
         };
@@ -159,11 +161,18 @@ pub fn wake_agent() {
 }
 
 #[inline(always)]
-fn write(context: *mut c_void, cpu: Cpu, scratch: &mut Scratch, is_traced: bool) -> Word {
+fn write(
+    context: *mut c_void,
+    cpu: Cpu,
+    scratch: &mut Scratch,
+    runtime_bytes: usize,
+    is_traced: bool,
+) -> Word {
     let annotation = &mut scratch.annotation;
     annotation.switched_in_ns = cpu.get(Word::SwitchedInNs);
     annotation.ktime_ns = now();
     let size = size_of::<Annotation>()
+        + runtime_bytes
         + 8 * annotation.frames()
         + if annotation.ticket == 0 {
             0

@@ -7,17 +7,18 @@ use anyhow::{Context, Result};
 use crate::cli::doctor::check::Check;
 use crate::image::Image;
 use crate::jit::Runtime;
+use crate::runtime::{Interpreter, check_kernel};
 use crate::text::printable;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub enum Language {
     Native,
     Go,
     Java,
     Node,
     DotNet,
-    /// With its minor version.
-    Python(u32),
+    /// One whose frames eBPF reads: its name and version, and why it cannot.
+    Interpreted(String, Option<&'static str>),
 }
 
 impl fmt::Display for Language {
@@ -28,7 +29,7 @@ impl fmt::Display for Language {
             Self::Java => write!(out, "the JVM"),
             Self::Node => write!(out, "Node.js"),
             Self::DotNet => write!(out, ".NET"),
-            Self::Python(minor) => write!(out, "Python 3.{minor}"),
+            Self::Interpreted(title, _) => write!(out, "{title}"),
         }
     }
 }
@@ -38,13 +39,17 @@ impl Language {
     pub fn of<'a>(mut images: impl Iterator<Item = &'a Image>) -> Self {
         let language = images.find_map(|image| {
             let is_go = image.elf().is_some_and(|elf| elf.is_go());
-            Self::of_file(image.module.file_name()).or(is_go.then_some(Self::Go))
+            let interpreted = Interpreter::of(image)
+                .map(|found| Self::Interpreted(found.title, found.support.err()));
+            interpreted
+                .or(Self::of_file(image.module.file_name()))
+                .or(is_go.then_some(Self::Go))
         });
         language.unwrap_or(Self::Native)
     }
 
     fn of_file(name: &str) -> Option<Self> {
-        let (stem, rest) = name
+        let (stem, _) = name
             .trim_start_matches("lib")
             .split_once('.')
             .unwrap_or((name, ""));
@@ -52,16 +57,12 @@ impl Language {
             "jvm" => Self::Java,
             "node" | "nodejs" => Self::Node,
             "coreclr" => Self::DotNet,
-            "python3" => {
-                let mut digits = rest.split(|next: char| !next.is_ascii_digit());
-                Self::Python(digits.next()?.parse().ok()?)
-            }
             _ => return None,
         })
     }
 
     /// What the runtime of the thread `tid` lacks.
-    pub fn checks(self, tid: u32, jit: &Runtime, generates_code: bool) -> Vec<Check> {
+    pub fn checks(&self, tid: u32, jit: &Runtime, generates_code: bool) -> Vec<Check> {
         let has = |flag: &str| -> Result<String> {
             has_flag(tid, flag)
                 .then(|| format!("it has {flag}"))
@@ -102,10 +103,23 @@ impl Language {
                 },
             ],
             Self::DotNet => vec![names("Start it with DOTNET_PerfMapEnabled=1.")],
-            Self::Python(12..) => vec![names("Start it with -X perf, or PYTHONPERFSUPPORT=1.")],
-            Self::Python(_) => vec![names(
-                "Only the interpreter's C functions show. Python 3.12 and later name their own with -X perf.",
-            )],
+            Self::Interpreted(title, refusal) => vec![
+                Check {
+                    name: "interpreter",
+                    finding: match refusal {
+                        Some(reason) => Err(anyhow::anyhow!(
+                            "{title} shows only native frames: {reason}"
+                        )),
+                        None => Ok(format!("the frames of {title} are read, with no flags")),
+                    },
+                    remedy: "Use an ordinary build of CPython 3.9 to 3.15. From 3.12 on, -X perf names the functions of any build.",
+                },
+                Check {
+                    name: "kernel",
+                    finding: check_kernel().map(|()| "eBPF can read them on this one".into()),
+                    remedy: "That takes Linux 5.17 or later, with BTF. Until then, Python 3.12 and later name their functions with -X perf.",
+                },
+            ],
             Self::Native | Self::Go if generates_code || listed.is_some() => vec![names(
                 "It has code outside any file, which shows as [anon]. Have it write /tmp/perf-PID.map.",
             )],
@@ -148,9 +162,6 @@ mod tests {
             ("node", Some(Language::Node)),
             ("libnode.so.108", Some(Language::Node)),
             ("libcoreclr.so", Some(Language::DotNet)),
-            ("python3.11", Some(Language::Python(11))),
-            ("libpython3.13t.so.1.0", Some(Language::Python(13))),
-            ("libpython3.so", None),
             ("node_exporter", None),
         ] {
             assert_eq!(Language::of_file(name), language, "{name}");
