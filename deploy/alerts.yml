@@ -35,6 +35,13 @@ groups:
           summary: "Over 20% of the stacks on {{ $labels.instance }} are cut short"
           description: Run `profiler-agent doctor --pid N` on the busiest process.
 
+      - alert: ProfilerAgentTriggerDisarmed
+        expr: increase(profiler_trigger_disarmed_total[1h]) > 0
+        labels: { severity: info }
+        annotations:
+          summary: "The trigger {{ $labels.trigger }} on {{ $labels.instance }} was disarmed"
+          description: Its probes cost more than probe_budget. Probe a function that is called less often.
+
       - alert: ProfilerAgentReloadRefused
         expr: profiler_config_last_reload_successful == 0
         for: 5m

@@ -10,6 +10,23 @@ use crate::state::Client;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// Fails if the agent forbids the probes of `sampling`, or cannot say. It logs them.
+pub fn ask_for_probes(state_dir: &Path, sampling: &Sampling) -> Result<()> {
+    if sampling.triggers.is_empty() {
+        return Ok(());
+    }
+    let rules = sampling
+        .triggers
+        .iter()
+        .map(|rule| ("when", rule.to_string()));
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    let request = format!("/snapshot/probes?{}", query.extend_pairs(rules).finish());
+    match agent(state_dir)? {
+        Some(agent) => agent.request("POST", &request)?.success().map(drop),
+        None => Ok(()),
+    }
+}
+
 /// Has the agent leave the trace PMU alone until the result is dropped, or this process ends.
 pub fn borrow_trace(state_dir: &Path, sampling: &Sampling) -> Option<Client> {
     // Older cores cannot trace and record branches at once.

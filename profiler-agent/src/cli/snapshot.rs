@@ -92,6 +92,7 @@ impl Snapshot {
             sampling.trace = TraceMode::On;
         }
         crate::image::Kernel::prepare();
+        super::beside::ask_for_probes(&self.state_dir, &sampling)?;
         let _loan = super::beside::borrow_trace(&self.state_dir, &sampling);
         let mut capture = Capture::open(&scope, &sampling)?;
         let (start, started) = (SystemTime::now(), Instant::now());

@@ -45,7 +45,7 @@ impl Metrics {
     /// Goes on with `next`, from the values that these have reached.
     pub fn hand_over(&mut self, next: Self, now: Instant) {
         let mut last = std::mem::replace(self, next);
-        let mut families = last.registry.gather();
+        let mut families = last.gather();
         last.exposition.add_carried(&mut families, now);
         let carried = &mut last.exposition.carried;
         for mut family in families {

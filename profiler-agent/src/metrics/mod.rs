@@ -241,9 +241,13 @@ impl Metrics {
 
     /// The text exposition format. A `scraper` is the address of a client that will work out rates.
     pub fn render(&mut self, scraper: Option<IpAddr>, now: Instant) -> Result<String> {
+        self.exposition.render(self.gather(), scraper, now)
+    }
+
+    fn gather(&self) -> Vec<prometheus::proto::MetricFamily> {
         let mut families = self.registry.gather();
         self.timing.iter().for_each(|it| it.add_to(&mut families));
-        self.exposition.render(families, scraper, now)
+        families
     }
 
     fn update_watched(&mut self, profile: &Profile) {

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use tests::folded::Folded;
 use tests::guest::{KERNELS, Root};
+use tests::host::workload;
 use tests::rig::{require_programs, workspace};
 
 use crate::{on_kernel, scraped};
@@ -19,19 +20,34 @@ await grep -q alpha /proc/$alpha/comm
 rm /tmp/private/alpha
 echo $alpha > /sys/fs/cgroup/shop.service/cgroup.procs
 dd if=/dev/zero of=/dev/null bs=1M & dd=$!
+ticker &
 
-user="/bin/setpriv --reuid 900 --regid 900 --clear-groups --no-new-privs
-    --bounding-set -all,$capabilities --inh-caps $capabilities --ambient-caps $capabilities"
+as_user() {
+    local held=$1; shift
+    exec /bin/setpriv --reuid 900 --regid 900 --clear-groups --no-new-privs \
+        --bounding-set -all,$held --inh-caps $held --ambient-caps $held profiler-agent "$@"
+}
 ulimit -l 64
-echo 'sampling.trace = "on"' > /tmp/a.toml
-$user profiler-agent run --listen 127.0.0.1:0 --config /tmp/a.toml 2> user.agent & agent=$!
+# Debian's default asks for the unit's last capability, and the kernel's own does not.
+(as_user $capabilities,+sys_admin snapshot --pid $dd --duration 100ms -o /dev/null)
+echo 2 > /proc/sys/kernel/perf_event_paranoid
+cat > /tmp/a.toml <<END
+[[trigger]]
+when = "tick > 5ms"
+[sampling]
+trace = "on"
+off_cpu = true
+END
+as_user $capabilities run --listen 127.0.0.1:0 --config /tmp/a.toml 2> user.agent & agent=$!
 await serving_or_dead user.agent
 url=$(grep -o 'http://.*/metrics' user.agent) || { cat user.agent; exit 1; }
 grep -E '^(Uid|CapEff)' /proc/$agent/status > identity
 await scrape user 'profiler_trace_calls_total{function="alpha_leaf"' '> 0'
 await scrape user 'profiler_cpu_seconds_total{workload="dd"}' '> 0.3'
+await scrape user profiler_off_cpu_seconds_total '> 0'
+await grep -q action=capture user.agent
 
-echo 'sampling.frequency = 200' >> /tmp/a.toml
+echo 'frequency = 50' >> /tmp/a.toml
 kill -HUP $agent
 await grep -q ' settings"' user.agent
 await scrape reloaded profiler_tracing '== 1'
@@ -42,7 +58,7 @@ kill $dd
 profiler-agent snapshot --since 5m -o stored.folded
 "#;
 
-/// Those that the unit grants, as `setpriv` takes them. The manual must list each.
+/// Those that the unit grants on every kernel, as `setpriv` takes them. The manual must list each.
 fn capabilities() -> Result<String> {
     let read = |path| std::fs::read_to_string(workspace().join(path));
     let (unit, manual) = (
@@ -68,7 +84,10 @@ fn a_user_with_the_documented_capabilities_does_the_whole_job() -> Result<()> {
         return Ok(());
     }
     let script = format!("capabilities={}{AS_A_USER}", capabilities()?);
-    let prepare = |root: &Root| root.program("setpriv");
+    let prepare = |root: &Root| {
+        root.program("setpriv")?;
+        root.program(workload("ticker", &["-O1"])?)
+    };
     on_kernel(KERNELS[1], prepare, &script, |outcome| {
         let (identity, log) = (outcome.text("identity")?, outcome.text("user.agent")?);
         assert!(identity.starts_with("Uid:\t900\t900"), "{identity}");

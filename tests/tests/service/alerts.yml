@@ -68,3 +68,11 @@ tests:
       - expr: count by (instance) (ALERTS{alertname="ProfilerAgentLosingPushes", alertstate="firing"})
         eval_time: 1h
         exp_samples: [{ labels: '{instance="sick"}', value: 1 }]
+  - interval: 1m
+    input_series:
+      - { series: 'profiler_trigger_disarmed_total{job="profiler-agent", instance="sick", trigger="f"}', values: 0x30 1x50 }
+      - { series: 'profiler_trigger_disarmed_total{job="profiler-agent", instance="well", trigger="f"}', values: 2x80 }
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="ProfilerAgentTriggerDisarmed", alertstate="firing"})
+        eval_time: 1h
+        exp_samples: [{ labels: '{instance="sick"}', value: 1 }]

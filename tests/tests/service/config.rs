@@ -62,6 +62,17 @@ fn a_mistake_gets_its_line_and_a_suggestion() -> Result<()> {
         ("[limits]\nmax_series = 10", 2, "too few"),
         ("listen = 'http://localhost:1'", 1, "HOST:PORT"),
         ("listen = “:9747”", 1, "straight quotes"),
+        (
+            "[[trigger]]\nwhen = 'f > 1ms'\n[[trigger]]\nwhen = 'g'",
+            4,
+            "bad value for `when`",
+        ),
+        (
+            "[[triggers]]\nwhen = 'f > 1ms'",
+            1,
+            "did you mean [[trigger]]?",
+        ),
+        ("[[trigger]]", 1, "needs a rule"),
         ("[push]\nintervall = '1s'", 2, "did you mean `interval`?"),
         ("[push.otlp]\nurl = 'host:1'", 2, "http://"),
         (

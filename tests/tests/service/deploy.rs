@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use tests::host::{Prometheus, Server, command, require_sampling, wait_until};
+use tests::host::{Prometheus, Running, Server, command, require_sampling, wait_until, workload};
 use tests::rig::{agent, output, require_programs, workspace};
 
 use crate::{certificate, twin, write};
@@ -111,14 +111,23 @@ fn prometheus_scrapes_over_tls_with_the_token_and_answers_every_query() -> Resul
         return Ok(());
     }
     let (folder, target) = (tempfile::tempdir()?, twin('a')?);
+    let ticker = Running::start(&mut Command::new(workload("ticker", &["-O1"])?))?;
     certificate(folder.path(), "agent")?;
     let flags =
         "--tls-cert agent.crt --tls-key agent.key --protect-metrics --watch a_outer -c a.toml";
     let receiver = TcpListener::bind("127.0.0.1:0")?;
-    let config = format!("push.otlp.url = 'http://{}'", receiver.local_addr()?);
+    let config = format!(
+        "push.otlp.url = 'http://{}'\nsampling.off_cpu = true\n[[trigger]]\nwhen = 'tick > 5ms'",
+        receiver.local_addr()?
+    );
     write(&folder.path().join("a.toml"), config, 0o600)?;
     let agent = Server::start(
-        command(&format!("run --pid {} {flags}", target.pid())).current_dir(&folder),
+        command(&format!(
+            "run --pid {},{} {flags}",
+            target.pid(),
+            ticker.pid()
+        ))
+        .current_dir(&folder),
     )?;
     let options = format!(
         "scheme: https, tls_config: {{ca_file: {:?}}}, authorization: {{credentials_file: {:?}}},",

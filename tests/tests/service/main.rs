@@ -3,6 +3,7 @@
 mod access;
 mod config;
 mod deploy;
+mod probes;
 mod reload;
 mod state;
 

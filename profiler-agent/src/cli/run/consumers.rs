@@ -1,13 +1,14 @@
 //! Where each slice goes. None of these waits for a disk or a network.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::exporters::Feed;
 use crate::capture::Status;
 use crate::history::History;
 use crate::http::Observed;
-use crate::profile::Slice;
+use crate::logging::audit;
+use crate::profile::{Profile, Slice};
 
 pub struct Consumers {
     pub observed: Arc<Observed>,
@@ -25,6 +26,7 @@ impl Consumers {
     }
 
     pub fn give(&self, slice: &Arc<Slice>, status: &Status) {
+        slice.captures.iter().for_each(audit_capture);
         self.history.add(slice);
         self.feed().iter().for_each(|feed| feed.offer(slice));
         self.observed
@@ -44,5 +46,21 @@ impl Consumers {
 
     fn feed(&self) -> MutexGuard<'_, Option<Feed>> {
         self.feed.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn audit_capture(capture: &Profile) {
+    for call in &capture.timeline.slow {
+        let owner = &capture.owners[call.stack.owner as usize];
+        let seconds = Duration::from_nanos(call.end.saturating_sub(call.start)).as_secs_f64();
+        audit(
+            "capture",
+            &[
+                ("trigger", &call.trigger),
+                ("pid", &owner.pid),
+                ("comm", &owner.comm),
+                ("seconds", &seconds),
+            ],
+        );
     }
 }

@@ -13,6 +13,7 @@ use super::settings::Plan;
 use crate::capture::{Capture, Control, Status, Stopper, Stream};
 use crate::cli::stop::pids_end;
 use crate::image::Source;
+use crate::logging::audit;
 use crate::metrics::Metrics;
 use crate::profile::{Builder, Listeners, Slice};
 use crate::unwind::Store;
@@ -58,6 +59,12 @@ impl Opened {
 
     /// Starts the worker. Its first slice begins where that of the session before ended.
     pub fn run(self, plan: &Plan, consumers: Arc<Consumers>, after: Option<SystemTime>) -> Session {
+        for rule in &plan.sampling.triggers {
+            audit(
+                "probe",
+                &[("peer", &"settings"), ("when", rule), ("allowed", &true)],
+            );
+        }
         let (start, scope) = (after.unwrap_or(self.start), plan.scope.clone());
         let watched = plan.watched.clone();
         let (alive, working) = mpsc::channel(1);
@@ -120,7 +127,7 @@ fn slice(
             profile: builder.take(),
             start: std::mem::replace(&mut start, end),
             end,
-            captures: Vec::new(),
+            captures: builder.take_captures(),
         };
         consumers.give(&Arc::new(slice), status);
     };

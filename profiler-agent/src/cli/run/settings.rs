@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::file::File;
 use super::flags::HttpFlags;
@@ -112,8 +112,18 @@ impl Settings {
     }
 
     fn check(&self) -> Result<()> {
-        Metrics::check(self.plan.max_series, &self.plan.watched)?;
-        self.labels.check(&self.plan.scope.labels)?;
+        let Plan {
+            scope,
+            sampling,
+            watched,
+            max_series,
+        } = &self.plan;
+        ensure!(
+            self.allows_probes || sampling.triggers.is_empty(),
+            "--when needs probes, which probes = false forbids"
+        );
+        Metrics::new(*max_series, watched, sampling, false)?;
+        self.labels.check(&scope.labels)?;
         self.push.check()
     }
 }
