@@ -19,8 +19,7 @@ chmod 700 /tmp/private
 await grep -q alpha /proc/$alpha/comm
 rm /tmp/private/alpha
 echo $alpha > /sys/fs/cgroup/shop.service/cgroup.procs
-dd if=/dev/zero of=/dev/null bs=1M & dd=$!
-ticker &
+ticker & ticker=$!
 
 as_user() {
     local held=$1; shift
@@ -28,12 +27,12 @@ as_user() {
         --bounding-set -all,$held --inh-caps $held --ambient-caps $held profiler-agent "$@"
 }
 ulimit -l 64
-# Debian's default asks for the unit's last capability, and the kernel's own does not.
-(as_user $capabilities,+sys_admin snapshot --pid $dd --duration 100ms -o /dev/null)
+# Uprobes and Debian's default ask for the unit's last capability. Nothing else does.
+(as_user $capabilities,+sys_admin snapshot --pid $ticker --trace off --when 'tick > 5ms') > caught
 echo 2 > /proc/sys/kernel/perf_event_paranoid
 cat > /tmp/a.toml <<END
 [[trigger]]
-when = "tick > 5ms"
+when = "syscall:clock_nanosleep > 5ms"
 [sampling]
 trace = "on"
 off_cpu = true
@@ -43,7 +42,6 @@ await serving_or_dead user.agent
 url=$(grep -o 'http://.*/metrics' user.agent) || { cat user.agent; exit 1; }
 grep -E '^(Uid|CapEff)' /proc/$agent/status > identity
 await scrape user 'profiler_trace_calls_total{function="alpha_leaf"' '> 0'
-await scrape user 'profiler_cpu_seconds_total{workload="dd"}' '> 0.3'
 await scrape user profiler_off_cpu_seconds_total '> 0'
 await grep -q action=capture user.agent
 
@@ -54,7 +52,6 @@ await scrape reloaded profiler_tracing '== 1'
 wget -q -O live.pprof --header "Authorization: Bearer $(cat /var/lib/profiler-agent/token)" \
     "${url%/metrics}/debug/pprof/profile?seconds=1"
 stop
-kill $dd
 profiler-agent snapshot --since 5m -o stored.folded
 "#;
 
@@ -92,6 +89,7 @@ fn a_user_with_the_documented_capabilities_does_the_whole_job() -> Result<()> {
         let (identity, log) = (outcome.text("identity")?, outcome.text("user.agent")?);
         assert!(identity.starts_with("Uid:\t900\t900"), "{identity}");
         assert!(log.lines().all(|line| line.contains("level=info")), "{log}");
+        assert!(outcome.text("caught")?.contains("tick"));
         let scrape = scraped(outcome, "reloaded")?;
         assert!(
             scrape.sum("cpu_seconds_total", "shop.service") > 0.0,
@@ -99,7 +97,7 @@ fn a_user_with_the_documented_capabilities_does_the_whole_job() -> Result<()> {
         );
         assert!(outcome.path("live.pprof").metadata()?.len() > 200);
         let stored = Folded(outcome.text("stored.folded")?);
-        for frame in [";main;", "alpha_leaf", "read_zero_[k]"] {
+        for frame in [";main;", "alpha_leaf", "do_nanosleep_[k]"] {
             assert!(stored.0.contains(frame), "no {frame}: {}", stored.0);
         }
         Ok(())

@@ -144,9 +144,9 @@ impl Agent {
         if let Some(((opened, metrics), _loan)) = change.capture {
             self.neighbours.follow(opened.control.clone());
             // The new capture's samples wait in its queue meanwhile.
-            let end = self.session.stop().await?;
+            let seam = self.session.stop().await?;
             (self.consumers.observed).update(|last| last.hand_over(metrics, Instant::now()));
-            self.session = opened.run(&settings.plan, Arc::clone(&self.consumers), Some(end));
+            self.session = opened.run(&settings.plan, Arc::clone(&self.consumers), Some(seam));
         }
         if let Some(feed) = change.feed {
             self.consumers.push_to(feed);

@@ -230,7 +230,7 @@ impl Reader<'_> {
                 }
             };
             if text.is_empty() {
-                return Err(refuse("it is empty; leave the key out for the default"));
+                return Err(refuse("it is empty; give a value, or leave the key out"));
             }
             let mut word = OsString::from(format!("--{long}="));
             match flag.get_value_names() {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
@@ -16,10 +17,20 @@ use crate::image::Source;
 use crate::logging::audit;
 use crate::metrics::Metrics;
 use crate::profile::{Builder, Listeners, Slice};
+use crate::record::Record;
 use crate::unwind::Store;
 
 /// How old the metrics can be.
 const TICK: Duration = Duration::from_millis(500);
+
+/// Where one session ends and the next begins.
+#[derive(Clone, Copy)]
+pub struct Seam {
+    /// The end of the one's last slice.
+    time: SystemTime,
+    /// When it stopped sampling. It has counted what the next one sampled before that.
+    monotonic_ns: u64,
+}
 
 /// A capture whose samples wait in its queue.
 pub struct Opened {
@@ -58,15 +69,18 @@ impl Opened {
     }
 
     /// Starts the worker. Its first slice begins where that of the session before ended.
-    pub fn run(self, plan: &Plan, consumers: Arc<Consumers>, after: Option<SystemTime>) -> Session {
+    pub fn run(self, plan: &Plan, consumers: Arc<Consumers>, after: Option<Seam>) -> Session {
         for rule in &plan.sampling.triggers {
             audit(
                 "probe",
                 &[("peer", &"settings"), ("when", rule), ("allowed", &true)],
             );
         }
-        let (start, scope) = (after.unwrap_or(self.start), plan.scope.clone());
-        let watched = plan.watched.clone();
+        let seam = after.unwrap_or(Seam {
+            time: self.start,
+            monotonic_ns: 0,
+        });
+        let (scope, watched) = (plan.scope.clone(), plan.watched.clone());
         let (alive, working) = mpsc::channel(1);
         let work = move || {
             let _alive = alive;
@@ -77,7 +91,7 @@ impl Opened {
             };
             let mut builder = Builder::new(Source::Live, self.store, listeners);
             builder.keep_traced_calls(false);
-            slice(self.stream, builder, &consumers, start)
+            slice(self.stream, builder, &consumers, seam)
         };
         Session {
             stopper: Some(self.stopper),
@@ -107,11 +121,15 @@ impl Session {
         self.working.recv().await;
     }
 
-    /// Ends the capture, and waits until its last slice has reached the consumers. Returns that one's end.
-    pub async fn stop(&mut self) -> Result<SystemTime> {
+    /// Ends the capture, and waits until its last slice has reached the consumers.
+    pub async fn stop(&mut self) -> Result<Seam> {
         self.stopper = None;
+        let now = Duration::try_from(clock_gettime(ClockId::Monotonic))?;
         self.watcher.abort();
-        (&mut self.worker).await?
+        Ok(Seam {
+            time: (&mut self.worker).await??,
+            monotonic_ns: now.as_nanos() as u64,
+        })
     }
 }
 
@@ -119,8 +137,9 @@ fn slice(
     mut stream: Stream,
     mut builder: Builder,
     consumers: &Consumers,
-    mut start: SystemTime,
+    seam: Seam,
 ) -> Result<SystemTime> {
+    let mut start = seam.time;
     let mut cut = |builder: &mut Builder, status: &Status| {
         let end = SystemTime::now();
         let slice = Slice {
@@ -132,7 +151,20 @@ fn slice(
         consumers.give(&Arc::new(slice), status);
     };
     let (mut next_cut, mut last) = (Instant::now(), Status::default());
-    while let Some(status) = stream.next_batch(|record| builder.add(record)) {
+    for batch in 0u64.. {
+        // Only the first batches can reach back to the seam, whatever a time namespace does to the clock.
+        let counted_until = (batch < 2).then_some(seam.monotonic_ns);
+        let add = |record: Record<'_>| match record {
+            Record::Sample(sample)
+                if sample
+                    .monotonic_ns
+                    .zip(counted_until)
+                    .is_some_and(|(at, until)| at < until) => {}
+            record => builder.add(record),
+        };
+        let Some(status) = stream.next_batch(add) else {
+            break;
+        };
         let now = Instant::now();
         // Full rings make batches come faster than ticks.
         if now >= next_cut {
