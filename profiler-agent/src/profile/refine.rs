@@ -44,7 +44,15 @@ pub fn refine(profile: &mut Profile, images: &Images, inline: bool) {
     let (mut changes, mut without_dwarf) = (Changes::default(), BTreeSet::new());
     for (index, (unnamed, frames)) in contents.into_iter().enumerate() {
         let module = profile.modules[index].clone();
-        if !module.path.starts_with('/') || !inline && unnamed.is_empty() {
+        let is_script = |&frame: &u32| {
+            profile
+                .script(profile.frames[frame as usize].function)
+                .is_some()
+        };
+        if frames.iter().any(is_script)
+            || !module.path.starts_with('/')
+            || !inline && unnamed.is_empty()
+        {
             continue;
         }
         let image = open.get(&module).copied().cloned();
