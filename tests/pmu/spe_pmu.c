@@ -42,13 +42,13 @@ struct sampler {
 	unsigned int turn;
 };
 
-static unsigned int period_us = 500;
+static unsigned int period_us = 1500;
 module_param(period_us, uint, 0644);
 MODULE_PARM_DESC(period_us, "time from one record to the next");
 
-static unsigned int padding;
-module_param(padding, uint, 0644);
-MODULE_PARM_DESC(padding, "records' worth of padding after each record, to fill the buffer");
+static int flood = -1;
+module_param(flood, int, 0644);
+MODULE_PARM_DESC(flood, "a CPU whose buffer is to be filled with padding, once");
 
 static struct sampler samplers[CPUS];
 
@@ -113,7 +113,6 @@ static enum hrtimer_restart tick(struct hrtimer *timer)
 	struct perf_output_handle *handle = &sampler->handle;
 	struct perf_event *event = handle->event;
 	struct pt_regs *regs = get_irq_regs();
-	unsigned long blanks = READ_ONCE(padding);
 
 	if (!event)
 		return HRTIMER_NORESTART;
@@ -124,15 +123,16 @@ static enum hrtimer_restart tick(struct hrtimer *timer)
 	    (event->attr.config & LOAD_FILTER && operation->class != 1))
 		return HRTIMER_RESTART;
 
-	if (sampler->written + (1 + blanks) * RECORD_SIZE > handle->size) {
+	if (cmpxchg(&flood, event->cpu, -1) == event->cpu)
+		while (sampler->written + RECORD_SIZE <= handle->size)
+			reserve(sampler);
+	if (sampler->written + RECORD_SIZE > handle->size) {
 		perf_aux_output_flag(handle, PERF_AUX_FLAG_TRUNCATED);
 		perf_aux_output_end(handle, sampler->written);
 		event->hw.state = PERF_HES_STOPPED;
 		return HRTIMER_NORESTART;
 	}
 	append(sampler, operation, regs);
-	while (blanks--)
-		reserve(sampler);
 
 	if (handle->head + sampler->written >= handle->wakeup) {
 		perf_aux_output_end(handle, sampler->written);

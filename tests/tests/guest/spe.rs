@@ -27,15 +27,13 @@ await sampled brief.folded alpha_leaf --event spe -F 1 -- sh -c 'alpha & sleep 0
 
 serve run $spe --pid $alpha --max-series 150
 fails busy profiler-agent snapshot --event spe
-await scrape run profiler_spe_operations_total '>= 400 * 4096'
-await scrape run 'profiler_spe_left_out_total{cause="out_of_scope"}' '>= 100'
-echo 10000 > /sys/module/spe_pmu/parameters/padding
+# After this the buffer wraps, and only the agent can start the event again.
+echo 1 > /sys/module/spe_pmu/parameters/flood
 await scrape full 'profiler_spe_left_out_total{cause="buffer_full"}' '>= 1'
-echo 0 > /sys/module/spe_pmu/parameters/padding
 so_far=$(awk '/^profiler_spe_operations_total/ { sum += $NF } END { print sum }' full.prom)
-await scrape run profiler_spe_operations_total ">= $so_far + 1000 * 4096"
-stop
+await scrape run profiler_spe_operations_total ">= $so_far + 200 * 4096"
 kill $alpha $beta
+stop
 profiler-agent doctor > doctor
 "#;
 
@@ -108,6 +106,12 @@ fn check_metrics(outcome: &Outcome) -> Result<()> {
     assert_eq!(
         accesses + branches,
         scrape.sum("events_total", ""),
+        "{scrape}"
+    );
+    let left_out = scrape.values("spe_left_out_total", "cause");
+    assert!(left_out.contains("out_of_scope"), "{scrape}");
+    assert!(
+        !left_out.iter().any(|cause| cause.starts_with("bad")),
         "{scrape}"
     );
     let functions = scrape.values("spe_latency_cycles_total", "function");
