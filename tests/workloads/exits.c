@@ -41,6 +41,20 @@ KEEP int splits(int x) {
     return x;
 }
 
+// Only its table leads to its cold part.
+KEEP int dispatches(int x) {
+    plain(0);
+    switch (x) {
+    case 0: return plain(1) + 1;
+    case 1: return plain(2) + 2;
+    case 2: rare(); return puts("rare");
+    case 3: return plain(4) + 4;
+    case 4: return plain(5) + 5;
+    case 5: return plain(6) + 6;
+    }
+    return plain(7) + 7;
+}
+
 KEEP int pong(int x);
 KEEP int ping(int x) { return x <= 0 ? 1 : pong(x - 1); }
 KEEP int pong(int x) { return x <= 0 ? 2 : ping(x - 2); }
@@ -61,6 +75,7 @@ ASM(hides_table, "lea 1f(%rip), %rax; jmp *(%rax); 1: .quad 0xc3");
 ASM(overlaps, "test %edi, %edi; je 1f + 1; 1: mov $0xc3c3c3c3, %eax; ret");
 ASM(starts_locked, "lock incl (%rdi); mov $1, %eax; ret");
 ASM(starts_vector, "vpor %ymm0, %ymm1, %ymm2; push %rbx; pop %rbx; ret");
+ASM(starts_calling, "call plain; ret");
 ASM(runs_on, "inc %edi");
 ASM(run_into, "mov %edi, %eax; ret");
 #endif

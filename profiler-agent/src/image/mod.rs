@@ -19,6 +19,7 @@ mod names;
 mod plt;
 mod registry;
 mod root;
+mod slots;
 mod symbols;
 
 use std::cell::{OnceCell, RefCell};

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::MAX_SITES;
 use super::body::Body;
 use super::code::Code;
-use super::instruction::{Flow, Instruction};
+use super::instruction::{Flow, Instruction, Reference};
 
 /// How many functions that jump to one another are traced back.
 const MAX_ROUNDS: usize = 4;
@@ -18,13 +18,23 @@ const MAX_BYTES: u64 = 1 << 30;
 const MAX_MENTIONS: usize = 4 * MAX_SITES;
 const CHUNK: u64 = 1 << 18;
 
+/// How sure it is that bytes in code which would refer to a function do.
+#[derive(Clone, Copy, PartialEq)]
+enum Mention {
+    /// They are a short jump, or the zeros that end the padding before it.
+    Chance,
+    /// They are its distance, if the instruction that has them says so.
+    Distance,
+    Address,
+}
+
 /// The instructions that follow all calls of the functions at `starts`.
 pub fn return_places(code: &Code<'_>, starts: &BTreeSet<u64>) -> Option<Vec<Instruction>> {
     let (mut places, mut known, mut wanted) = (Vec::new(), starts.clone(), starts.clone());
     for _ in 0..MAX_ROUNDS {
         let (mut jumpers, mut last) = (BTreeSet::new(), None::<Body>);
-        for (address, is_weak) in mentions(code, &wanted)? {
-            if is_weak && code.piece(address).is_err() {
+        for (address, mention) in mentions(code, &wanted)? {
+            if mention == Mention::Chance && code.piece(address).is_err() {
                 continue;
             }
             let same = last.take().filter(|last| last.holding(address).is_some());
@@ -43,8 +53,11 @@ pub fn return_places(code: &Code<'_>, starts: &BTreeSet<u64>) -> Option<Vec<Inst
                     }
                     jumpers.extend(known.insert(start).then_some(start));
                 }
-                _ if is_weak => {}
-                _ => return None,
+                _ if mention == Mention::Address => return None,
+                _ => match instruction.reference {
+                    Some(Reference::Address(to)) if wanted.contains(&to) => return None,
+                    _ => {}
+                },
             }
         }
         if jumpers.is_empty() {
@@ -55,9 +68,8 @@ pub fn return_places(code: &Code<'_>, starts: &BTreeSet<u64>) -> Option<Vec<Inst
     None
 }
 
-/// The places in code whose bytes would refer to one of `wanted`, and whether they are so few that
-/// they may do so by chance. `None` if data does.
-fn mentions(code: &Code<'_>, wanted: &BTreeSet<u64>) -> Option<Vec<(u64, bool)>> {
+/// The places in code whose bytes would refer to one of `wanted`. `None` if data does.
+fn mentions(code: &Code<'_>, wanted: &BTreeSet<u64>) -> Option<Vec<(u64, Mention)>> {
     let span = *wanted.first()?..=*wanted.last()?;
     let is_wanted = |address: u64| span.contains(&address) && wanted.contains(&address);
     let (mut found, mut total, mut pages) = (Vec::new(), 0, [0; 32]);
@@ -86,20 +98,22 @@ fn mentions(code: &Code<'_>, wanted: &BTreeSet<u64>) -> Option<Vec<(u64, bool)>>
                 for (at, word) in bytes.array_windows().enumerate() {
                     let (far, near) = (i32::from_le_bytes(*word), word[1] as i8);
                     if is_wanted(place(at + 4).wrapping_add_signed(far.into()))
-                        || is_fixed && is_wanted(far as u64)
-                    {
-                        found.push((place(at), false));
+                        {
+                        let is_zero = far == 0;
+                        found.push((place(at), if is_zero { Mention::Chance } else { Mention::Distance }));
+                    } else if is_fixed && is_wanted(far as u64) {
+                        found.push((place(at), Mention::Address));
                     } else if matches!(word[0], 0x70..=0x7f | 0xeb)
                         && is_wanted(place(at + 2).wrapping_add_signed(near.into()))
                     {
-                        found.push((place(at), true));
+                        found.push((place(at), Mention::Chance));
                     }
                 }
             } else {
                 for (index, word) in bytes.as_chunks().0.iter().enumerate() {
                     let (address, word) = (place(4 * index), u32::from_le_bytes(*word));
                     if a64_target(word, address, &mut pages).is_some_and(is_wanted) {
-                        found.push((address, false));
+                        found.push((address, Mention::Address));
                     }
                 }
             }

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
+use object::elf::{GNU_PROPERTY_X86_FEATURE_1_AND, GNU_PROPERTY_X86_FEATURE_1_SHSTK};
 use profiler_ebpf::unwind::{Arch, Kind};
 
-use super::instruction::Instruction;
+use super::instruction::{Flow, Instruction};
 use super::{Key, Role, Site, a64, x86};
 use crate::image::{Elf, GoFunction, Image};
 use crate::unwind::cfi;
@@ -19,6 +20,8 @@ pub struct Code<'a> {
     pub arch: Arch,
     /// What the symbols with a size cover, sorted by start.
     sized: Vec<Range<u64>>,
+    /// Whether it may run with x86's shadow stack.
+    has_shadow_stack: bool,
 }
 
 /// A function, or a part that the compiler has moved out of one.
@@ -48,9 +51,7 @@ impl<'a> Code<'a> {
         Ok(Self {
             image,
             elf,
-            arch,
-            sized,
-        })
+            arch, sized, has_shadow_stack: has_shadow_stack(image, elf), })
     }
 
     pub fn offset(&self, address: u64) -> Result<u64> {
@@ -78,7 +79,10 @@ impl<'a> Code<'a> {
         } else {
             a64::decode
         };
-        decode(bytes, address).with_context(|| format!("there is no instruction at {address:#x}"))
+        let mut instruction = decode(bytes, address).with_context(|| format!("there is no instruction at {address:#x}"))?;
+        // A kernel that emulates a call may leave the shadow stack out, and the return then faults.
+        instruction.is_steppable &= !(self.has_shadow_stack && matches!(instruction.flow, Flow::Call(_)));
+        Ok(instruction)
     }
 
     /// The instruction at `address`, which must be known to start one.
@@ -169,4 +173,15 @@ impl<'a> Code<'a> {
             .filter(|piece| piece.addresses.contains(&address))
             .with_context(|| format!("nothing says where the code at {address:#x} ends"))
     }
+}
+
+fn has_shadow_stack(image: &Image, elf: &Elf) -> bool {
+    let mut words = [0u32; 64];
+    if let Some(note) = elf.section(b".note.gnu.property") {
+        let len = (note.offsets.end - note.offsets.start).min(256) as usize;
+        image.read(note.offsets.start, &mut bytemuck::cast_slice_mut(&mut words)[..len]);
+    }
+    words.array_windows().any(|&[kind, len, features]| {
+        (kind, len) == (GNU_PROPERTY_X86_FEATURE_1_AND, 4) && features & GNU_PROPERTY_X86_FEATURE_1_SHSTK != 0
+    })
 }

@@ -6,7 +6,8 @@ use anyhow::{Result, bail, ensure};
 
 use super::body::Body;
 use super::code::Code;
-use super::instruction::{Flow, Instruction};
+use super::instruction::{Flow, Instruction, Reference, Via};
+use super::tables::cold_parts;
 
 /// The most instructions that are decoded for one function.
 const MAX_INSTRUCTIONS: usize = 1 << 20;
@@ -78,13 +79,24 @@ impl Exits {
 
 impl Search<'_> {
     fn add(&mut self, body: &Body, depth: u8) -> Result<()> {
+        self.add_piece(body, depth)?;
+        let parts = cold_parts(self.code, body);
+        parts.iter().try_for_each(|part| self.add_piece(part, depth))
+    }
+
+    fn add_piece(&mut self, body: &Body, depth: u8) -> Result<()> {
         self.decoded += body.iter().len();
         ensure!(self.decoded <= MAX_INSTRUCTIONS, "it has too much code");
         let piece = &body.piece;
         for &from in body.iter().filter(|one| self.seen.insert(one.address)) {
             let is_bare = !piece.has_frame(from.address);
-            match from.flow {
-                Flow::Return => self.exits.returns.push(from),
+            let flow = match (from.flow, from.reference) {
+                (Flow::IndirectJump(Via::Slot), Some(Reference::Data(slot, _))) => {
+                    self.code.image.fixed_slot(slot).map_or(from.flow, Flow::Jump)
+                }
+                _ => from.flow,
+            };
+            match flow { Flow::Return => self.exits.returns.push(from),
                 Flow::IndirectJump(via) if !body.stays(self.code, &from, via) => {
                     self.exits.tail_calls.push((from, None));
                 }
@@ -128,7 +140,7 @@ impl Search<'_> {
     }
 
     fn follow(&mut self, edge: &Edge, max_depth: u8) -> Result<()> {
-        let is_certain = matches!(edge.from.flow, Flow::Jump(_));
+        let is_certain = !edge.from.continues();
         if self.code.is_linkage(edge.to) {
             // Every caller passes the entry of the table, so it is the second choice.
             let place = match is_certain {

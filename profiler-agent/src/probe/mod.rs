@@ -18,6 +18,7 @@ mod near;
 mod pattern;
 mod rule;
 mod site;
+mod tables;
 #[cfg(test)]
 mod tests;
 mod usdt;

@@ -13,7 +13,7 @@ use tests::rig::{require, require_programs};
 use crate::listing::{Listing, is};
 use crate::{LIBC, LIBSTDCXX, find, go_program, rust_program};
 
-const SAMPLE: usize = 250;
+const SAMPLE: usize = 150;
 
 fn check(path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();

@@ -47,7 +47,7 @@ fn an_unknown_name_has_near_ones() -> Result<()> {
         (&rust, "largest", "sorts::largest"),
         (&rust, "core::fmt::wrote", "core::fmt::write"),
         (&go, "framed", "main.framed"),
-        (&go, "sync.Mutex.lockSlow", "sync.(*Mutex).lockSlow"),
+        (&go, "runtime.rwmutex.rlock", "runtime.(*rwmutex).rlock"),
         (
             &cpp,
             "usdt:libstdcxx:trow..usdt:a:b",

@@ -86,6 +86,22 @@ fn every_way_out_is_found() -> Result<()> {
 }
 
 #[test]
+fn cold_parts_are_found_without_their_symbols() -> Result<()> {
+    if !require_programs(&["gcc"]) {
+        return Ok(());
+    }
+    for flags in [&["-rdynamic"][..], &["-rdynamic", "-no-pie", "-fno-pic"]] {
+        let (full, stripped) = (build("gcc", flags)?, build("gcc", &[flags, &["-s"]].concat())?);
+        for name in ["splits", "dispatches"] {
+            let (found, cold) = (find(&stripped.image, name)?, &full.functions[&format!("{name}.cold")]);
+            assert_eq!(found.sites, find(&full.image, name)?.sites, "{name}");
+            assert!(found.sites.iter().any(|site| cold.contains(&full.address(site.offset))), "{name}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn no_site_is_in_data_or_on_what_the_kernel_cannot_step() -> Result<()> {
     if !require_programs(&["gcc"]) {
         return Ok(());
@@ -119,6 +135,9 @@ fn no_site_is_in_data_or_on_what_the_kernel_cannot_step() -> Result<()> {
             "{subject}"
         );
     }
+    find(&listing.image, "starts_calling")?;
+    let shadowed = build("gcc", &["-Wl,-z,shstk"])?;
+    assert!(refusal(&shadowed.image, "starts_calling").contains("cannot step"));
     Ok(())
 }
 
