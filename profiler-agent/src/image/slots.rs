@@ -11,10 +11,14 @@ impl Image {
     /// The ELF address that the slot at `address` holds in every process, in an x86-64 file.
     pub fn fixed_slot(&self, address: u64) -> Option<u64> {
         let (file, elf) = (self.file.as_ref()?, self.elf.as_ref()?);
-        elf.section(b".got").filter(|table| table.addresses.contains(&address))?;
+        elf.section(b".got")
+            .filter(|table| table.addresses.contains(&address))?;
         // A packed relocation has its addend in the slot.
         let mut value = number_at(file, elf.offset(address)?, 8);
-        for table in [b".rela.dyn", b".rela.plt"].iter().filter_map(|name| elf.section(*name)) {
+        for table in [b".rela.dyn", b".rela.plt"]
+            .iter()
+            .filter_map(|name| elf.section(*name))
+        {
             for_each(file, table.offsets.clone(), |entry: &Rela64<LE>| {
                 if entry.r_offset.get(LE) == address {
                     let is_fixed = entry.r_type(LE, false) == elf::R_X86_64_RELATIVE;

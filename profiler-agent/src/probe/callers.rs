@@ -97,10 +97,16 @@ fn mentions(code: &Code<'_>, wanted: &BTreeSet<u64>) -> Option<Vec<(u64, Mention
             } else if code.arch.call_pushes {
                 for (at, word) in bytes.array_windows().enumerate() {
                     let (far, near) = (i32::from_le_bytes(*word), word[1] as i8);
-                    if is_wanted(place(at + 4).wrapping_add_signed(far.into()))
-                        {
+                    if is_wanted(place(at + 4).wrapping_add_signed(far.into())) {
                         let is_zero = far == 0;
-                        found.push((place(at), if is_zero { Mention::Chance } else { Mention::Distance }));
+                        found.push((
+                            place(at),
+                            if is_zero {
+                                Mention::Chance
+                            } else {
+                                Mention::Distance
+                            },
+                        ));
                     } else if is_fixed && is_wanted(far as u64) {
                         found.push((place(at), Mention::Address));
                     } else if matches!(word[0], 0x70..=0x7f | 0xeb)

@@ -51,7 +51,10 @@ impl<'a> Code<'a> {
         Ok(Self {
             image,
             elf,
-            arch, sized, has_shadow_stack: has_shadow_stack(image, elf), })
+            arch,
+            sized,
+            has_shadow_stack: has_shadow_stack(image, elf),
+        })
     }
 
     pub fn offset(&self, address: u64) -> Result<u64> {
@@ -79,9 +82,11 @@ impl<'a> Code<'a> {
         } else {
             a64::decode
         };
-        let mut instruction = decode(bytes, address).with_context(|| format!("there is no instruction at {address:#x}"))?;
+        let mut instruction = decode(bytes, address)
+            .with_context(|| format!("there is no instruction at {address:#x}"))?;
         // A kernel that emulates a call may leave the shadow stack out, and the return then faults.
-        instruction.is_steppable &= !(self.has_shadow_stack && matches!(instruction.flow, Flow::Call(_)));
+        instruction.is_steppable &=
+            !(self.has_shadow_stack && matches!(instruction.flow, Flow::Call(_)));
         Ok(instruction)
     }
 
@@ -179,9 +184,13 @@ fn has_shadow_stack(image: &Image, elf: &Elf) -> bool {
     let mut words = [0u32; 64];
     if let Some(note) = elf.section(b".note.gnu.property") {
         let len = (note.offsets.end - note.offsets.start).min(256) as usize;
-        image.read(note.offsets.start, &mut bytemuck::cast_slice_mut(&mut words)[..len]);
+        image.read(
+            note.offsets.start,
+            &mut bytemuck::cast_slice_mut(&mut words)[..len],
+        );
     }
     words.array_windows().any(|&[kind, len, features]| {
-        (kind, len) == (GNU_PROPERTY_X86_FEATURE_1_AND, 4) && features & GNU_PROPERTY_X86_FEATURE_1_SHSTK != 0
+        (kind, len) == (GNU_PROPERTY_X86_FEATURE_1_AND, 4)
+            && features & GNU_PROPERTY_X86_FEATURE_1_SHSTK != 0
     })
 }

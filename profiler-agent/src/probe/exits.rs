@@ -81,7 +81,9 @@ impl Search<'_> {
     fn add(&mut self, body: &Body, depth: u8) -> Result<()> {
         self.add_piece(body, depth)?;
         let parts = cold_parts(self.code, body);
-        parts.iter().try_for_each(|part| self.add_piece(part, depth))
+        parts
+            .iter()
+            .try_for_each(|part| self.add_piece(part, depth))
     }
 
     fn add_piece(&mut self, body: &Body, depth: u8) -> Result<()> {
@@ -91,12 +93,15 @@ impl Search<'_> {
         for &from in body.iter().filter(|one| self.seen.insert(one.address)) {
             let is_bare = !piece.has_frame(from.address);
             let flow = match (from.flow, from.reference) {
-                (Flow::IndirectJump(Via::Slot), Some(Reference::Data(slot, _))) => {
-                    self.code.image.fixed_slot(slot).map_or(from.flow, Flow::Jump)
-                }
+                (Flow::IndirectJump(Via::Slot), Some(Reference::Data(slot, _))) => self
+                    .code
+                    .image
+                    .fixed_slot(slot)
+                    .map_or(from.flow, Flow::Jump),
                 _ => from.flow,
             };
-            match flow { Flow::Return => self.exits.returns.push(from),
+            match flow {
+                Flow::Return => self.exits.returns.push(from),
                 Flow::IndirectJump(via) if !body.stays(self.code, &from, via) => {
                     self.exits.tail_calls.push((from, None));
                 }
@@ -139,6 +144,17 @@ impl Search<'_> {
         address
     }
 
+    /// For errata of the Cortex-A53, linkers move an instruction out of its function and branch back.
+    fn past_veneer(&self, address: u64) -> Option<u64> {
+        let moved = self.code.instruction(address).ok()?;
+        let back = self.code.instruction(moved.end()).ok()?;
+        let is_veneer = !self.code.arch.call_pushes
+            && moved.flow == Flow::Next
+            && !back.continues()
+            && self.code.piece(address).is_err();
+        back.target().filter(|_| is_veneer)
+    }
+
     fn follow(&mut self, edge: &Edge, max_depth: u8) -> Result<()> {
         let is_certain = !edge.from.continues();
         if self.code.is_linkage(edge.to) {
@@ -148,6 +164,15 @@ impl Search<'_> {
                 false => self.code.instruction(edge.to)?,
             };
             self.exits.tail_calls.push((place, Some(edge.to)));
+            return Ok(());
+        }
+        if let Some(to) = self.past_veneer(edge.to) {
+            self.seen.insert(edge.to);
+            self.edges.push_back(Edge {
+                to,
+                is_bare: false,
+                ..*edge
+            });
             return Ok(());
         }
         let body = Body::from(self.code, edge.to).and_then(ordinary);

@@ -69,8 +69,19 @@ pub fn sites_in(rule: &Rule, image: &Image) -> Result<Found> {
 ///
 /// A program can put anything on its stack, so the address must follow a call in proven code.
 pub fn after_call(image: &Image, offset: u64, key: Key) -> Result<Site> {
-    let code = Code::new(image, Vec::new())?;
+    let mut code = Code::new(image, Vec::new())?;
     let address = code.elf.address(offset).context("it is not in the file")?;
+    if code.piece(address).is_err() {
+        let mut sized = Vec::new();
+        image.list_functions(|symbol| {
+            sized.extend(
+                Some(&symbol.addresses)
+                    .filter(|own| own.contains(&address))
+                    .cloned(),
+            )
+        });
+        code = Code::new(image, sized)?;
+    }
     let body = Body::around(&code, address)?;
     let before = body.holding(address.wrapping_sub(1));
     ensure!(

@@ -25,18 +25,25 @@ pub fn cold_parts(code: &Code<'_>, body: &Body) -> Vec<Body> {
     if !has_switch || body.piece.is_go {
         return parts;
     }
-    let tables = body.iter().filter_map(|one| match (one.flow, one.reference) {
-        (Flow::IndirectJump(Via::Array(table)), _) => Some(table),
-        (_, Some(Reference::Address(table))) => Some(table),
-        _ => None,
-    });
+    let tables = body
+        .iter()
+        .filter_map(|one| match (one.flow, one.reference) {
+            (Flow::IndirectJump(Via::Array(table)), _) => Some(table),
+            (_, Some(Reference::Address(table))) => Some(table),
+            _ => None,
+        });
     for table in tables.take(MAX_TABLES) {
-        let bytes = code.bytes(table..table.saturating_add(MAX_BYTES)).unwrap_or_default();
+        let bytes = code
+            .bytes(table..table.saturating_add(MAX_BYTES))
+            .unwrap_or_default();
         let mut distances = (bytes.as_chunks().0.iter())
             .map(|word| table.wrapping_add_signed(i32::from_le_bytes(*word).into()));
         let mut pointers = (bytes.as_chunks().0.iter()).map(|word| u64::from_le_bytes(*word));
         let mut is_case = |target: u64| {
-            let known = parts.iter().chain([body]).find(|one| one.piece.addresses.contains(&target));
+            let known = parts
+                .iter()
+                .chain([body])
+                .find(|one| one.piece.addresses.contains(&target));
             if let Some(known) = known {
                 return known.at(target).is_some();
             }

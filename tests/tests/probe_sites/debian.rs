@@ -28,6 +28,13 @@ fn check(path: impl AsRef<Path>) -> Result<()> {
     if std::env::var_os("PROFILER_ALL_FUNCTIONS").is_none() {
         fastrand::Rng::with_seed(6).shuffle(&mut names);
         names.truncate(SAMPLE);
+        // On arm64, the linker has moved one of its instructions.
+        names.extend(
+            listing
+                .functions
+                .keys()
+                .find(|name| name.starts_with("strcasestr@")),
+        );
     }
     let mut outcomes = BTreeMap::<&str, usize>::new();
     for &name in &names {
@@ -46,9 +53,11 @@ fn check(path: impl AsRef<Path>) -> Result<()> {
                     "at callers"
                 } else {
                     let found_returns = places(Role::Return);
+                    // glibc's assembly has a copy of its ending that nothing leads to.
+                    let has_dead_code = name.starts_with("setcontext@");
                     let missed = returns.iter().find(|one| !found_returns.contains(one));
                     assert!(
-                        missed.is_none() || is_wrapper,
+                        missed.is_none() || is_wrapper || has_dead_code,
                         "{name} also returns at {missed:x?}"
                     );
                     match found.tail_calls.is_empty() {
@@ -62,7 +71,7 @@ fn check(path: impl AsRef<Path>) -> Result<()> {
                 let reasons = ["IFUNC", "never returns", "Go assembly"];
                 let reason = reasons.into_iter().find(|reason| error.contains(reason));
                 if reason == Some("never returns") {
-                    // Only a call that never returns comes before these.
+                    // A return may be left behind a trap.
                     let code = listing.code.range(listing.functions[name].clone());
                     let traps = ["ud2", "hlt", "int3", "brk", "udf", ".inst"];
                     let is_dead = code.into_iter().any(|(_, text)| is(text, &traps));
@@ -81,10 +90,7 @@ fn check(path: impl AsRef<Path>) -> Result<()> {
         names.len()
     );
     assert!(outcomes["at returns"] > names.len() / 2, "{outcomes:?}");
-    assert!(
-        outcomes.get("refused") <= Some(&(names.len() / 100)),
-        "{outcomes:?}"
-    );
+    assert_eq!(outcomes.get("refused"), None);
     Ok(())
 }
 

@@ -91,11 +91,23 @@ fn cold_parts_are_found_without_their_symbols() -> Result<()> {
         return Ok(());
     }
     for flags in [&["-rdynamic"][..], &["-rdynamic", "-no-pie", "-fno-pic"]] {
-        let (full, stripped) = (build("gcc", flags)?, build("gcc", &[flags, &["-s"]].concat())?);
+        let (full, stripped) = (
+            build("gcc", flags)?,
+            build("gcc", &[flags, &["-s"]].concat())?,
+        );
         for name in ["splits", "dispatches"] {
-            let (found, cold) = (find(&stripped.image, name)?, &full.functions[&format!("{name}.cold")]);
+            let (found, cold) = (
+                find(&stripped.image, name)?,
+                &full.functions[&format!("{name}.cold")],
+            );
             assert_eq!(found.sites, find(&full.image, name)?.sites, "{name}");
-            assert!(found.sites.iter().any(|site| cold.contains(&full.address(site.offset))), "{name}");
+            assert!(
+                found
+                    .sites
+                    .iter()
+                    .any(|site| cold.contains(&full.address(site.offset))),
+                "{name}"
+            );
         }
     }
     Ok(())
