@@ -154,12 +154,18 @@ impl Body {
     }
 
     /// The last instruction, if a thread runs on from it into whatever follows the piece.
-    pub fn overrun(&self) -> Option<&Instruction> {
+    pub fn overrun(&self, code: &Code<'_>) -> Option<&Instruction> {
         let last = self.iter().next_back()?;
         // A call at the end never returns.
         let busy = self.iter().rfind(|one| !one.is_idle).unwrap_or(last);
         let runs_on = matches!(busy.flow, Flow::Next | Flow::Branch(_));
-        (runs_on && !self.piece.is_go && !self.piece.has_frame(last.address)).then_some(last)
+        // Compiled code that ends with its frame still there cannot be reached. Assembly may start a
+        // new FDE within a function.
+        let is_meant = !self.piece.has_frame(last.address)
+            || code
+                .symbol(last.address)
+                .is_some_and(|own| own.contains(&last.end()));
+        (runs_on && !self.piece.is_go && is_meant).then_some(last)
     }
 
     /// Whether an indirect jump stays in the function, as that of a `switch` does.

@@ -132,6 +132,12 @@ impl<'a> Code<'a> {
         functions.find(|function| function.range.contains(&offset))
     }
 
+    /// What the symbol that holds `address` covers.
+    pub fn symbol(&self, address: u64) -> Option<Range<u64>> {
+        let before = &self.sized[..self.sized.partition_point(|range| range.start <= address)];
+        before.last().filter(|last| address < last.end).cloned()
+    }
+
     /// The piece that holds `address`.
     pub fn piece(&self, address: u64) -> Result<Piece> {
         let offset = self.offset(address)?;
@@ -165,9 +171,8 @@ impl<'a> Code<'a> {
             }
         });
         let by_symbol = || {
-            let before = &self.sized[..self.sized.partition_point(|range| range.start <= address)];
             Some(Piece {
-                addresses: before.last().filter(|last| address < last.end)?.clone(),
+                addresses: self.symbol(address)?,
                 is_go: false,
                 has_handlers: false,
                 frames: Vec::new(),

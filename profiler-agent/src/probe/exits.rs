@@ -123,7 +123,7 @@ impl Search<'_> {
                 _ => {}
             }
         }
-        if let Some(&from) = body.overrun() {
+        if let Some(&from) = body.overrun(self.code) {
             self.edges.push_back(Edge {
                 from,
                 to: self.past_padding(from.end()),

@@ -28,13 +28,10 @@ fn check(path: impl AsRef<Path>) -> Result<()> {
     if std::env::var_os("PROFILER_ALL_FUNCTIONS").is_none() {
         fastrand::Rng::with_seed(6).shuffle(&mut names);
         names.truncate(SAMPLE);
-        // On arm64, the linker has moved one of its instructions.
-        names.extend(
-            listing
-                .functions
-                .keys()
-                .find(|name| name.starts_with("strcasestr@")),
-        );
+        // On arm64 the linker has moved an instruction of the first. The second has two FDEs.
+        let is_odd =
+            |name: &&String| name.starts_with("strcasestr@") || name.starts_with("setcontext@");
+        names.extend(listing.functions.keys().filter(is_odd));
     }
     let mut outcomes = BTreeMap::<&str, usize>::new();
     for &name in &names {
@@ -53,11 +50,9 @@ fn check(path: impl AsRef<Path>) -> Result<()> {
                     "at callers"
                 } else {
                     let found_returns = places(Role::Return);
-                    // glibc's assembly has a copy of its ending that nothing leads to.
-                    let has_dead_code = name.starts_with("setcontext@");
                     let missed = returns.iter().find(|one| !found_returns.contains(one));
                     assert!(
-                        missed.is_none() || is_wrapper || has_dead_code,
+                        missed.is_none() || is_wrapper,
                         "{name} also returns at {missed:x?}"
                     );
                     match found.tail_calls.is_empty() {

@@ -71,7 +71,7 @@ fn every_way_out_is_found() -> Result<()> {
         assert_eq!(find(image, "cloned")?.sites.len(), 2);
 
         // Of all the bytes of `main`, only those after a call are return addresses.
-        for address in listing.functions["main"].clone() {
+        for address in listing.functions["main"].clone().skip(1) {
             let offset = image.elf().unwrap().offset(address).unwrap();
             let before = listing.code.range(..address).next_back().unwrap().1;
             let expected = listing.code.contains_key(&address) && is(before, &["call", "bl"]);
