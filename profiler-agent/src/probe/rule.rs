@@ -126,8 +126,14 @@ impl FromStr for Rule {
         let (subject, time) = parts.context(
             "a rule ends in `>` and a time, such as 'handle_request > 2ms' (in a shell, with the quotes)",
         )?;
+        let subject: Subject = subject.parse()?;
+        // Its name is written without spaces between the parts, and is read again from there.
+        ensure!(
+            subject.to_string().parse().ok().as_ref() == Some(&subject),
+            "a rule has a stray `.` or `:`; an example is 'libssl.so.3:SSL_read > 2ms'"
+        );
         Ok(Self {
-            subject: subject.parse()?,
+            subject,
             threshold: threshold(time)?,
         })
     }

@@ -26,7 +26,7 @@ const NAMES: [&str; 14] = [
     "example.com/a/b.F[...]",
     "syscall::open",
     "memcpy@GLIBC_2.2.5",
-    "_ZN42_$LT$a..B$u20$as$u20$core..fmt..Debug$GT$1fE",
+    "_ZN41_$LT$a..B$u20$as$u20$core..fmt..Debug$GT$1fE",
 ];
 
 #[test]
@@ -80,6 +80,7 @@ fn errors_name_the_cause() {
         ("syscall:fsinc > 2ms", "did you mean fsync"),
         ("syscall:exit > 2ms", "never returns"),
         ("syscall:read..f > 2ms", "by itself"),
+        ("a: :b > 2ms", "stray"),
         ("a\nb > 2ms", "one line"),
     ] {
         let error = text.parse::<Rule>().unwrap_err().to_string();
