@@ -12,14 +12,20 @@ use crate::host::command;
 use crate::rig::output;
 
 const WORKLOADS: usize = 1000;
-const BUSY_CPUS: u64 = 8;
+const BUSY_CPUS: [u64; 2] = [2, 8];
 /// Of five seconds each: an hour, and a quarter before it, so that it is not aligned with a sum.
 const SLICES: usize = 900;
 
 pub fn run(settings: &Settings) -> Result<()> {
+    BUSY_CPUS
+        .into_iter()
+        .try_for_each(|cpus| node(cpus, settings))
+}
+
+fn node(busy_cpus: u64, settings: &Settings) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let start = SystemTime::now() - Duration::from_secs(5 * SLICES as u64);
-    let slices = Fleet::new(WORKLOADS, BUSY_CPUS, start).take(SLICES);
+    let slices = Fleet::new(WORKLOADS, busy_cpus, start).take(SLICES);
     history::store(folder.path(), history::Settings::default(), slices)?;
     let files = |name: &str| -> Result<Vec<_>> {
         let entries = std::fs::read_dir(folder.path().join(name))?.flatten();
@@ -38,7 +44,7 @@ pub fn run(settings: &Settings) -> Result<()> {
     };
     let since = history::millis(start) / 1000 + 750;
     println!(
-        "{BUSY_CPUS} busy CPUs, {:.0} MiB an hour.\n",
+        "{busy_cpus} busy CPUs, {:.0} MiB an hour.\n",
         per_hour / f64::from(1 << 20)
     );
     println!("| Output | Ours, ms | `gzip -t` of the windows, ms | Ratio |");

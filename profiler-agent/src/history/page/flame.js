@@ -26,7 +26,7 @@ import { byId, duration, element, line, number, percent, swatch, tip } from "./v
 
 const [ROW, ROWS] = [20, 12];
 /** The first hue of each kind, and how many follow it. */
-const HUES = { workload: [215, 0], user: [12, 34], kernel: [140, 36], wait: [195, 30] };
+const HUES = { workload: [215, 0], user: [10, 27], kernel: [140, 36], wait: [195, 30] };
 
 /** @type {(flame: Flame) => number} */
 export const coveredMs = (flame) => flame.coverage.covered.reduce((sum, { start, end }) => sum + end - start, 0);

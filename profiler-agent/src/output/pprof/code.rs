@@ -137,7 +137,8 @@ impl<'a> Code<'a> {
         message.mapping.sort_by_key(|mapping| {
             let (module, has_address) = mappings[mapping.id as usize - 1];
             let is_program = module.path.starts_with('/') && !module.file_name().contains(".so");
-            (!is_program, !has_address)
+            // A script has no build ID.
+            (!is_program, module.build_id.is_empty(), !has_address)
         });
         let kernel = (1..)
             .zip(&mappings)

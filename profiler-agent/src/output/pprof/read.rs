@@ -24,7 +24,7 @@ const MAX_BYTES: u64 = 1 << 30;
 pub struct Selection<'a> {
     /// What an owner becomes, unless it is left out.
     pub owner: &'a (dyn Fn(Owner) -> Option<Owner> + Sync),
-    /// Whether stacks keep their addresses and lines. Without them, far more stacks are alike.
+    /// Whether stacks keep their addresses. Without them, far more stacks are alike.
     pub addresses: bool,
 }
 

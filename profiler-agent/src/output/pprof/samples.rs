@@ -140,9 +140,15 @@ pub fn encode<'a>(
         pending: Vec::new(),
         out,
     };
-    // Neighbours that share an owner compress far better.
+    // Neighbours of one program and owner compress far better, and are read with a warm cache.
+    let mut owners = Vec::from_iter(0..profile.owners.len());
+    owners.sort_by_key(|&owner| &profile.owners[owner].process);
+    let mut ranks = vec![0; owners.len()];
+    (0u32..)
+        .zip(owners)
+        .for_each(|(rank, owner)| ranks[owner] = rank);
     let mut stacks = Vec::from_iter(&profile.stacks);
-    stacks.sort_by_cached_key(|(stack, _)| stack.owner);
+    stacks.sort_by_cached_key(|(stack, _)| ranks[stack.owner as usize]);
     for (stack, weight) in stacks {
         let group = match stack.state {
             State::Running => SAMPLES,

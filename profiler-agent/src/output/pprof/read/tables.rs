@@ -19,7 +19,7 @@ pub struct Tables<'a> {
     pub notes: Notes,
     /// The names of the sample types.
     pub types: Vec<&'a str>,
-    strings: Vec<(&'a str, Option<Arc<str>>)>,
+    strings: Vec<&'a str>,
     /// By ID, as are the next two.
     mappings: Vec<(schema::Mapping, Option<u32>)>,
     functions: Vec<(&'a [u8], Option<u32>)>,
@@ -32,6 +32,22 @@ pub struct Tables<'a> {
     addresses: bool,
     /// Kept for its allocation.
     location: schema::Location,
+}
+
+/// A [`Function`] that hashes alike. Most are known from an earlier file, and need no copy.
+#[derive(Hash)]
+struct Borrowed<'a> {
+    name: &'a str,
+    module: u32,
+    source: Option<&'a str>,
+}
+
+impl indexmap::Equivalent<Function> for Borrowed<'_> {
+    fn equivalent(&self, function: &Function) -> bool {
+        self.module == function.module
+            && *self.name == *function.name
+            && self.source == function.source.as_deref()
+    }
 }
 
 fn by_id<T>(table: &mut [T], id: u64) -> Result<&mut T> {
@@ -54,22 +70,26 @@ impl<'a> Tables<'a> {
                 (3, mapping) => tables.mappings.push((Message::decode(mapping)?, None)),
                 (4, location) => tables.locations.push(location),
                 (5, function) => tables.functions.push((function, None)),
-                (6, text) => tables.strings.push((str::from_utf8(text)?, None)),
+                (6, text) => tables.strings.push(str::from_utf8(text)?),
                 (13, indices) => comments = wire::numbers(indices).collect::<Result<_>>()?,
                 _ => {}
             }
         }
         tables.single = vec![None; tables.locations.len()];
         tables.mappings.sort_by_key(|(mapping, _)| mapping.id);
-        let text = |index: u64| tables.strings.get(index as usize).map_or("", |text| text.0);
+        let text = |index: u64| tables.strings.get(index as usize).map_or("", |text| *text);
         let notes = Notes::from_comments(comments.into_iter().map(text))?;
         (tables.types, tables.notes) = (types.into_iter().map(text).collect(), notes);
         Ok((tables, samples))
     }
 
-    pub fn string(&mut self, index: i64) -> Result<Arc<str>> {
-        let (text, shared) = by_id(&mut self.strings, (index as u64).wrapping_add(1))?;
-        Ok(shared.get_or_insert_with(|| (*text).into()).clone())
+    fn text(&self, index: i64) -> Result<&'a str> {
+        let text = self.strings.get(index as usize);
+        text.copied().context("an index refers to no string")
+    }
+
+    pub fn string(&self, index: i64) -> Result<Arc<str>> {
+        self.text(index).map(Arc::from)
     }
 
     /// Gives `stack` the frames of the packed location `ids`.
@@ -122,11 +142,11 @@ impl<'a> Tables<'a> {
             }
             let mut frame = Frame {
                 function: self.function_in(location.mapping_id, line.function_id, into)?,
+                line: line.line as u32,
                 ..Frame::default()
             };
             if addresses {
                 frame.offset = location.address.saturating_sub(BASE);
-                frame.line = line.line as u32;
                 frame.is_inlined = depth + 1 < lines.len();
             }
             self.frames.push(into.frames.insert_full(frame).0 as u32);
@@ -141,12 +161,19 @@ impl<'a> Tables<'a> {
             (bytes, None) => schema::Function::decode(bytes)?,
         };
         ensure!(function.id == id, "its functions are out of order");
-        let function = Function {
-            name: self.string(function.name)?,
+        let wanted = Borrowed {
+            name: self.text(function.name)?,
             module: self.module(mapping, into)?,
-            source: Some(self.string(function.filename)?).filter(|file| !file.is_empty()),
+            source: Some(self.text(function.filename)?).filter(|file| !file.is_empty()),
         };
-        let index = into.functions.insert_full(function).0 as u32;
+        let index = into.functions.get_index_of(&wanted).unwrap_or_else(|| {
+            let function = Function {
+                name: wanted.name.into(),
+                module: wanted.module,
+                source: wanted.source.map(Arc::from),
+            };
+            into.functions.insert_full(function).0
+        }) as u32;
         Ok(*by_id(&mut self.functions, id)?.1.insert(index))
     }
 
