@@ -6,6 +6,7 @@ pub mod folded;
 pub mod generator;
 pub mod guest;
 pub mod host;
+pub mod node;
 pub mod python;
 pub mod reference;
 pub mod rig;

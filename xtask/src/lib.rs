@@ -2,6 +2,8 @@
 
 pub mod arm64;
 pub mod ebpf;
+pub mod fleet;
+pub mod package;
 pub mod perfetto;
 pub mod process;
 pub mod python;

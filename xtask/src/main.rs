@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::Parser;
-use xtask::{ebpf, tasks};
+use xtask::{ebpf, package, tasks};
 
 /// Development tasks. Each installs what it lacks, and says so first.
 #[derive(Parser)]
@@ -18,6 +18,8 @@ enum Task {
     Bench,
     /// Boot a guest that has the test PMU; see `cargo xtask vm --help`
     Vm,
+    /// Build a .deb and a tarball for x86-64 and arm64
+    Package(package::Options),
     /// Rebuild the committed eBPF objects
     Ebpf {
         /// Build and lint the programs, but leave the objects as they are
@@ -39,6 +41,7 @@ fn main() -> ExitCode {
         Task::Run => tasks::run_agent(passed_on),
         Task::Test => tasks::test(passed_on),
         Task::Bench => tasks::bench(passed_on),
+        Task::Package(options) => package::build(options),
         Task::Vm => tasks::vm(passed_on),
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Ebpf { check: true } => ebpf::check(),

@@ -62,6 +62,27 @@ pub fn unpack((name, program): Package) -> Result<OsString> {
     path_with(programs)
 }
 
+/// The Python that [`pip`] installs for.
+pub const PYTHON: &str = "/usr/bin/python3";
+
+/// Installs `packages`, each as `NAME==VERSION`, from PyPI into `folder` if they are missing.
+pub fn pip(folder: &Path, packages: &[&str]) -> Result<()> {
+    let is_there = |package: &&str| {
+        let record = package.replace('-', "_").replace("==", "-") + ".dist-info";
+        folder.join(record).exists()
+    };
+    if packages.iter().all(is_there) {
+        return Ok(());
+    }
+    install(&[("python3-pip", "/usr/bin/pip3")])?;
+    eprintln!("xtask: installing with pip: {}", packages.join(" "));
+    run(Command::new(PYTHON)
+        .args(["-m", "pip", "install", "--quiet", "--upgrade"])
+        .args(["--only-binary=:all:", "--no-compile", "--target"])
+        .arg(folder)
+        .args(packages))
+}
+
 /// Announces what is about to be done to the packages `names`, and refreshes apt's lists.
 fn prepare_apt(action: &str, names: &str) -> Result<()> {
     static UPDATED: AtomicBool = AtomicBool::new(false);

@@ -58,8 +58,8 @@ const GUESTS: &[Package] = &[
     ("cpio", "cpio"),
     ("make", "make"),
     ("qemu-system-arm", "qemu-system-aarch64"),
-    ("gcc-aarch64-linux-gnu", crate::arm64::GCC),
-    ("libc6-dev-arm64-cross", "/usr/aarch64-linux-gnu/lib/libc.a"),
+    crate::arm64::TOOLS[0],
+    crate::arm64::TOOLS[1],
 ];
 
 /// Builds the agent and becomes it, as root.
@@ -73,6 +73,7 @@ pub fn run_agent(arguments: Vec<OsString>) -> Result<()> {
 /// Installs what the tests need, and runs them as root.
 pub fn test(arguments: Vec<OsString>) -> Result<()> {
     setup::install(&[COMPILER, TRACING, GUESTS, BROWSER, PROFILED, SERVICE].concat())?;
+    crate::fleet::install()?;
     // For the arm64 agent. The tests would install it as root.
     setup::rust_src()?;
     crate::perfetto::install()?;
@@ -130,7 +131,7 @@ pub fn vm(arguments: Vec<OsString>) -> Result<()> {
     Err(replace_with(Command::new(vm).args(arguments)))
 }
 
-fn build(selection: &[&str]) -> Result<PathBuf> {
+pub(crate) fn build(selection: &[&str]) -> Result<PathBuf> {
     let mut built = executables(cargo(&["build"]).args(selection))?;
     built.pop().context("cargo built no program")
 }

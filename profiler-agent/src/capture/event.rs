@@ -131,6 +131,10 @@ impl SampledEvent {
             Some(libc::EINVAL) if max_sample_rate().is_some_and(|most| most < frequency) => {
                 anyhow!("--frequency {frequency} is above kernel.perf_event_max_sample_rate")
             }
+            // Debian and Ubuntu add levels above 2.
+            Some(libc::EACCES) if let Some(level @ 3..) = sysctl("perf_event_paranoid") => {
+                anyhow!("kernel.perf_event_paranoid is {level}, under which sampling needs CAP_SYS_ADMIN: grant that, or set it to 2")
+            }
             _ if let Some(refusal) = samples.lbr.and_then(|lbr| lbr.refusal(&error)) => refusal,
             Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV) => {
                 anyhow!("--event {}: this CPU cannot sample it (virtual machines often have no counters)", self.name)
@@ -154,7 +158,11 @@ impl SampledEvent {
 }
 
 pub fn max_sample_rate() -> Option<u32> {
-    fs::read_to_string("/proc/sys/kernel/perf_event_max_sample_rate")
+    sysctl("perf_event_max_sample_rate")
+}
+
+fn sysctl(name: &str) -> Option<u32> {
+    fs::read_to_string(format!("/proc/sys/kernel/{name}"))
         .ok()?
         .trim()
         .parse()

@@ -5,6 +5,7 @@ mod beside;
 mod catch;
 mod decode;
 mod doctor;
+mod manual;
 mod report;
 mod run;
 mod since;
@@ -36,6 +37,11 @@ enum Command {
     Decode(decode::Decode),
     /// List what this machine can do, and how to enable the rest
     Doctor(doctor::Doctor),
+    /// Print a shell's completions
+    Completions(manual::Completions),
+    /// Write the man pages
+    #[command(hide = true)]
+    Manual(manual::Manual),
 }
 
 /// Runs the command that the arguments name.
@@ -57,6 +63,8 @@ pub fn main() -> ExitCode {
         Command::Snapshot(snapshot) => on_runtime(snapshot.execute()),
         Command::Decode(decode) => decode.execute(),
         Command::Doctor(doctor) => doctor.execute(),
+        Command::Completions(completions) => completions.execute(),
+        Command::Manual(manual) => manual.execute(),
     };
     outcome.unwrap_or_else(|error| {
         // The reader has what it wanted, as with `| head`.

@@ -6,6 +6,7 @@ mod lbr;
 mod modules;
 mod perf;
 mod perf_output;
+mod pods;
 mod python;
 mod scope;
 mod self_test;
