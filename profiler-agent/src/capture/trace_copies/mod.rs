@@ -21,20 +21,26 @@ const MIN_REST: Duration = Duration::from_millis(20);
 const MAX_REST: Duration = Duration::from_secs(1);
 /// Between those, the snapshots of all CPUs together take at most one part in so many of the time.
 const REST_PER_WORK: u32 = 20;
+/// Trace is started anew at this age. It is credited only to a thread that has not changed since.
+const MAX_AGE: Duration = Duration::from_secs(1);
 
 struct Cpu {
     buffer: Buffer,
     /// A bpf-output event that wakes the reader at each sample. While it is disabled, eBPF falls
     /// back on the plain one.
     bell: PerfEvent,
-    state: State,
+    /// Unless it is resting, the next sample after so many causes a snapshot.
+    armed_at: Option<u64>,
+    /// When its rest ends, or else when its trace is too old.
+    due: Instant,
 }
 
-#[derive(Clone, Copy)]
-enum State {
-    /// The next sample after so many causes a snapshot.
-    Armed(u64),
-    RestingUntil(Instant),
+/// Why the trace is stopped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cause {
+    Sample,
+    Trigger,
+    Age,
 }
 
 /// The CoreSight events of all CPUs. Dropping it frees the PMU.
@@ -59,7 +65,8 @@ impl Copier {
                 cpus.push(Cpu {
                     buffer,
                     bell: bell.context("opening the output event for traced samples")?,
-                    state: State::RestingUntil(Instant::now()),
+                    armed_at: None,
+                    due: Instant::now(),
                 });
             }
         }
@@ -87,11 +94,7 @@ impl Copier {
 
     /// When it is due at the latest.
     pub fn next_change(&self) -> Option<Instant> {
-        let ends = self.cpus.iter().filter_map(|cpu| match cpu.state {
-            State::RestingUntil(end) => Some(end),
-            State::Armed(_) => None,
-        });
-        ends.min()
+        self.cpus.iter().map(|cpu| cpu.due).min()
     }
 
     /// Takes a snapshot on each CPU that has kept a sample and is not resting.
@@ -101,13 +104,14 @@ impl Copier {
             let cpu = &mut self.cpus[index];
             cpu.buffer.read_records();
             let kept = program.cpu_word(cpu.buffer.unit.cpu, Word::Written);
-            match cpu.state {
-                State::Armed(before) if kept != before => {
-                    self.snapshot(index, false, program, copies)?;
+            match cpu.armed_at {
+                Some(before) if kept != before => {
+                    self.snapshot(index, Cause::Sample, program, copies)?
                 }
-                State::RestingUntil(end) if end <= now => {
+                Some(_) if cpu.due <= now => self.snapshot(index, Cause::Age, program, copies)?,
+                None if cpu.due <= now => {
                     cpu.bell.enable().context("waiting for a traced sample")?;
-                    cpu.state = State::Armed(kept);
+                    (cpu.armed_at, cpu.due) = (Some(kept), now + MAX_AGE);
                 }
                 _ => {}
             }
@@ -123,13 +127,15 @@ impl Copier {
         copies: &mut Vec<TraceCopy>,
     ) -> Result<()> {
         let index = self.cpus.iter().position(|it| it.buffer.unit.cpu == cpu);
-        index.map_or(Ok(()), |index| self.snapshot(index, true, program, copies))
+        index.map_or(Ok(()), |index| {
+            self.snapshot(index, Cause::Trigger, program, copies)
+        })
     }
 
     fn snapshot(
         &mut self,
         first: usize,
-        is_triggered: bool,
+        cause: Cause,
         program: &Program,
         copies: &mut Vec<TraceCopy>,
     ) -> Result<()> {
@@ -148,22 +154,27 @@ impl Copier {
             }
         }
         for &index in &stopped {
-            copies.extend(self.copy(index, &stopped, is_triggered));
+            copies.extend(self.copy(index, &stopped, cause));
         }
         for &index in &stopped {
             self.cpus[index].buffer.start()?;
         }
         let snapshots = self.cpus.len().div_ceil(stopped.len()) as u32;
         let rest = (began.elapsed() * snapshots * REST_PER_WORK).clamp(MIN_REST, MAX_REST);
-        let resting = State::RestingUntil(Instant::now() + rest);
-        stopped.into_iter().try_for_each(|index| {
+        let now = Instant::now();
+        for index in stopped {
             let cpu = &mut self.cpus[index];
-            cpu.state = resting;
-            cpu.bell.disable().context("ending a snapshot")
-        })
+            if cause != Cause::Age {
+                (cpu.armed_at, cpu.due) = (None, now + rest);
+                cpu.bell.disable().context("ending a snapshot")?;
+            } else if cpu.armed_at.is_some() {
+                cpu.due = now + MAX_AGE;
+            }
+        }
+        Ok(())
     }
 
-    fn copy(&mut self, index: usize, stopped: &[usize], is_triggered: bool) -> Option<TraceCopy> {
+    fn copy(&mut self, index: usize, stopped: &[usize], cause: Cause) -> Option<TraceCopy> {
         let buffer = &self.cpus[index].buffer;
         let sources = stopped.iter().filter_map(|&other| {
             let source = &self.cpus[other].buffer;
@@ -178,12 +189,13 @@ impl Copier {
                 .unwrap_or(u64::MAX),
             units: sources.map(|source| source.unit).collect(),
             clock: self.clock(),
-            is_triggered,
+            is_triggered: cause == Cause::Trigger,
             fragments: Vec::new(),
         };
-        copy.fragments = self.cpus[index].buffer.take(match is_triggered {
-            true => BUFFER_BYTES,
-            false => self.snapshot_size * copy.units.len(),
+        copy.fragments = self.cpus[index].buffer.take(match cause {
+            Cause::Trigger => BUFFER_BYTES,
+            Cause::Age => 0,
+            Cause::Sample => self.snapshot_size * copy.units.len(),
         });
         Some(copy).filter(|copy| !copy.fragments.is_empty())
     }
