@@ -208,7 +208,10 @@ impl Tracer {
             _switches: program.watch_switches()?,
         });
         window.groups.iter().try_for_each(TraceGroup::enable)?;
-        window.copier.iter_mut().try_for_each(Copier::start)?;
+        window
+            .copier
+            .iter_mut()
+            .try_for_each(|copier| copier.start(program))?;
 
         let members = rings.cpus.iter().zip(&window.groups);
         let outputs: Vec<_> = members

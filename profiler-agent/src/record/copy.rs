@@ -39,6 +39,6 @@ pub struct TraceUnit {
     pub devarch: u32,
     /// `hw_id` of `AUX_OUTPUT_HW_ID`, if the kernel sends that.
     pub hardware_id: Option<u64>,
-    /// The thread that had the CPU throughout a copy's trace, if one had.
-    pub sole_thread: Option<u32>,
+    /// The thread that had the CPU at the end of a copy's trace, and since when.
+    pub last_thread: Option<(u32, u64)>,
 }

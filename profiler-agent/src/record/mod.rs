@@ -26,7 +26,7 @@ pub use maps::mappings;
 pub use order::Orderer;
 pub use parse::{Header, split};
 pub use profiler_ebpf::annotation::{Mark, Occasion};
-pub use sample::{Address, BranchStack, Sample, Snapshot, instructions};
+pub use sample::{Address, BranchStack, Sample, Snapshot, instructions, switched_in};
 pub use stack::{NATIVE, Rest, StackCopy, Start, UserStack, address_mask};
 
 /// Something that happened on the profiled machine. Times are nanoseconds of the perf clock, and

@@ -22,6 +22,12 @@ pub fn instructions(chain: &[Address]) -> impl Iterator<Item = u64> {
         .map(|(depth, address)| u64::from_le_bytes(*address).wrapping_sub((depth != 0).into()))
 }
 
+/// When a thread got its CPU, if by the perf `time` it had had it for `on_cpu` of `CLOCK_MONOTONIC`.
+/// NTP slews that by up to 1/2000 against the perf clock, so this errs on the late side.
+pub fn switched_in(time: u64, on_cpu: u64) -> u64 {
+    time.saturating_sub(on_cpu - on_cpu / 1024)
+}
+
 /// A sample, with what its event or its annotation adds.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample<'a> {
@@ -235,11 +241,10 @@ impl<'a> Sample<'a> {
         } else if !self.event.layout.has(abi::PERF_SAMPLE_STACK_USER) {
             self.user_stack = UserStack::annotated(&annotation, &mut raw)?;
         }
-        // NTP slews CLOCK_MONOTONIC by up to 1/2000 against the perf clock. Err on the late side.
         let on_cpu = annotation
             .ktime_ns
             .saturating_sub(annotation.switched_in_ns);
-        let switched_in = Some(self.time.saturating_sub(on_cpu - on_cpu / 1024));
+        let switched_in = Some(switched_in(self.time, on_cpu));
         self.branch_stack.unbroken_since = switched_in;
         if let Some(snapshot) = &mut self.snapshot {
             snapshot.switched_in = switched_in;

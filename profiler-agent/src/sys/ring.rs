@@ -57,7 +57,6 @@ impl Ring {
     }
 
     /// The same for [`Self::drain_aux`]. It is writable, which makes the PMU stop when it is full.
-    #[allow(dead_code, reason = "for SPE")]
     pub fn map_aux_stream(&mut self, size: usize) -> io::Result<()> {
         self.map_aux_with(size, ProtFlags::READ | ProtFlags::WRITE)
     }
@@ -114,7 +113,6 @@ impl Ring {
     }
 
     /// The same for the area of [`Self::map_aux_stream`].
-    #[allow(dead_code, reason = "for SPE")]
     pub fn drain_aux(&mut self, into: &mut Vec<u8>) {
         if let Some(aux) = &self.aux {
             let ends = [offset_of!(Page, aux_head), offset_of!(Page, aux_tail)];

@@ -139,6 +139,29 @@ fn a_thread_s_transcript_and_branches_have_nothing_of_the_other_thread() -> Resu
 }
 
 #[test]
+fn a_turn_can_be_skipped_up_to_a_time() -> Result<()> {
+    let Some((log, code)) = program("alpha")? else {
+        return Ok(());
+    };
+    let stays = etm::stays(&log, 100, 0);
+    let timed = (1..100)
+        .zip(&stays)
+        .map(|(time, stay)| [stay.of(7), vec![0x02, time]].concat());
+    let timed: Vec<_> = timed.collect();
+    let buffer = |stays: &[Vec<u8>]| raw([&etm::SYNC[..], &stays.concat()].concat());
+    let (whole, mut graph) = (buffer(&timed), BlockGraph::default());
+    let outcome = whole
+        .queue()?
+        .stream(&whole.bytes, |turn| match turn.timestamp() {
+            Some(9..) => turn.decode(&mut graph, &mut &code, &mut Branches(|_, _| {})),
+            _ => turn.skip_until(Some(9), Skip::NoContext),
+        });
+    let rest = decode(&buffer(&timed[9..]), &code)?.outcome;
+    assert!(rest.instructions > 0 && outcome.instructions == rest.instructions);
+    Ok(())
+}
+
+#[test]
 fn opencsd_finds_the_ranges_of_a_capture_from_silicon_in_its_transcript() -> Result<()> {
     let Some(Snapshot { mut buffers, code }) = snapshot(COMPILER)? else {
         return Ok(());

@@ -59,12 +59,10 @@ kill $all
 coresight 2
 taskset -p 1 $$
 taskset 2 unshare -p -f alpha &
-serve contained --comm alpha --trace on
-await scrape alone profiler_trace_calls_total '> 0'
 taskset 2 unshare -p -f beta &
-await scrape before 'profiler_samples_filtered_total{cause="comm"}' '> 0'
-lost=$(awk '/cause="no_context"/ { print $2 }' before.prom)
-await scrape contained 'profiler_trace_skipped_bytes_total{cause="no_context"}' "> $lost + 20000"
+serve contained --comm alpha --trace on
+await scrape contained 'profiler_trace_calls_total{function="alpha_round"' '>= 20'
+await scrape contained 'profiler_trace_skipped_bytes_total{cause="no_context"}' '> 0'
 stop
 "#;
 

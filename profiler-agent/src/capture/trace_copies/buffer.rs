@@ -5,11 +5,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result};
 use perf_event_open_sys::bindings as abi;
+use profiler_ebpf::cpu::Word;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::capture::TracePmu;
+use crate::capture::program::Program;
 use crate::capture::trace_group::clock_of;
-use crate::record::{AuxFragment, Event, Events, Layout, Record, TraceUnit, TscClock, split};
+use crate::record::{
+    AuxFragment, Event, Events, Layout, Record, TraceUnit, TscClock, split, switched_in,
+};
 use crate::sys::{PerfEvent, Ring};
 
 /// A TRBE interrupts its CPU each time that it wraps, so this is far more than a snapshot needs.
@@ -28,8 +32,6 @@ pub struct Buffer {
     fragments: VecDeque<AuxFragment>,
     /// The perf time of the last start, once a record has said that it happened.
     pub since: Option<u64>,
-    /// `CLOCK_MONOTONIC` before the last start.
-    started_ns: u64,
     /// The thread that ran then.
     first_thread: Option<u32>,
 }
@@ -63,7 +65,6 @@ impl Buffer {
             is_raw: false,
             fragments: VecDeque::new(),
             since: None,
-            started_ns: 0,
             first_thread: None,
         })
     }
@@ -78,22 +79,23 @@ impl Buffer {
         !self.is_raw && !other.is_raw && sink(self) == sink(other)
     }
 
-    pub fn start(&mut self) -> Result<()> {
+    /// Starts the trace, and notes in the unit which thread has the CPU.
+    pub fn start(&mut self, program: &Program) -> Result<()> {
         let now = clock_gettime(ClockId::Monotonic);
-        self.started_ns = now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64;
+        let now = now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64;
         (self.since, self.first_thread) = (None, None);
         self.ring.event().enable().context("starting cs_etm")?;
         self.read_records();
+        let on_cpu = now.checked_sub(program.cpu_word(self.unit.cpu, Word::SwitchedInNs));
+        let switched_in = (self.since.zip(on_cpu)).map(|(time, on_cpu)| switched_in(time, on_cpu));
+        self.unit.last_thread = self.first_thread.zip(switched_in);
         Ok(())
     }
 
-    /// Stops the trace, which makes the kernel publish it. `switched_in_ns` gives the
-    /// `CLOCK_MONOTONIC` of the CPU's last context switch.
-    pub fn stop(&mut self, switched_in_ns: impl FnOnce() -> u64) -> Result<()> {
+    /// Stops the trace, which makes the kernel publish it.
+    pub fn stop(&mut self) -> Result<()> {
         self.ring.event().disable().context("stopping cs_etm")?;
         self.read_records();
-        let is_unbroken = switched_in_ns() < self.started_ns;
-        self.unit.sole_thread = self.first_thread.filter(|_| is_unbroken);
         Ok(())
     }
 

@@ -83,8 +83,10 @@ impl Copier {
         cpus.map(|cpu| (cpu.buffer.unit.cpu, &cpu.bell)).collect()
     }
 
-    pub fn start(&mut self) -> Result<()> {
-        self.cpus.iter_mut().try_for_each(|cpu| cpu.buffer.start())
+    pub fn start(&mut self, program: &Program) -> Result<()> {
+        self.cpus
+            .iter_mut()
+            .try_for_each(|cpu| cpu.buffer.start(program))
     }
 
     /// The descriptors that become readable when [`Self::attend`] is due.
@@ -140,25 +142,28 @@ impl Copier {
         copies: &mut Vec<TraceCopy>,
     ) -> Result<()> {
         let began = Instant::now();
-        let stop = |buffer: &mut Buffer| {
-            let cpu = buffer.unit.cpu;
-            buffer.stop(|| program.cpu_word(cpu, Word::SwitchedInNs))
-        };
-        stop(&mut self.cpus[first].buffer)?;
+        self.cpus[first].buffer.stop()?;
         // A shared sink hands the trace of all its CPUs to the last that stops.
         let mut stopped = vec![first];
         for index in (0..self.cpus.len()).filter(|&index| index != first) {
             if (self.cpus[first].buffer).may_share_sink(&self.cpus[index].buffer) {
-                stop(&mut self.cpus[index].buffer)?;
+                self.cpus[index].buffer.stop()?;
                 stopped.push(index);
             }
         }
+        let taken = stopped
+            .iter()
+            .filter_map(|&index| self.copy(index, &stopped, cause));
+        let taken: Vec<_> = taken.collect();
         for &index in &stopped {
-            copies.extend(self.copy(index, &stopped, cause));
+            self.cpus[index].buffer.start(program)?;
         }
-        for &index in &stopped {
-            self.cpus[index].buffer.start()?;
-        }
+        // Starting has told each unit which thread ran last.
+        copies.extend(taken.into_iter().map(|(copy, sources)| {
+            let units = sources.iter().map(|&index| self.cpus[index].buffer.unit);
+            let units = units.collect();
+            TraceCopy { units, ..copy }
+        }));
         let snapshots = self.cpus.len().div_ceil(stopped.len()) as u32;
         let rest = (began.elapsed() * snapshots * REST_PER_WORK).clamp(MIN_REST, MAX_REST);
         let now = Instant::now();
@@ -174,30 +179,33 @@ impl Copier {
         Ok(())
     }
 
-    fn copy(&mut self, index: usize, stopped: &[usize], cause: Cause) -> Option<TraceCopy> {
-        let buffer = &self.cpus[index].buffer;
-        let sources = stopped.iter().filter_map(|&other| {
-            let source = &self.cpus[other].buffer;
-            (other == index || source.may_share_sink(buffer)).then_some(source)
-        });
-        let mut copy = TraceCopy {
-            cpu: buffer.unit.cpu,
-            since: sources
-                .clone()
-                .filter_map(|source| source.since)
-                .min()
-                .unwrap_or(u64::MAX),
-            units: sources.map(|source| source.unit).collect(),
+    /// What the buffer at `index` has got, without its units, and the indexes of those.
+    fn copy(
+        &mut self,
+        index: usize,
+        stopped: &[usize],
+        cause: Cause,
+    ) -> Option<(TraceCopy, Vec<usize>)> {
+        let buffer = |index: usize| &self.cpus[index].buffer;
+        let mut sources = stopped.to_vec();
+        sources.retain(|&other| other == index || buffer(other).may_share_sink(buffer(index)));
+        let since = sources
+            .iter()
+            .filter_map(|&index| buffer(index).since)
+            .min();
+        let copy = TraceCopy {
+            cpu: buffer(index).unit.cpu,
+            units: Vec::new(),
+            since: since.unwrap_or(u64::MAX),
             clock: self.clock(),
             is_triggered: cause == Cause::Trigger,
-            fragments: Vec::new(),
+            fragments: self.cpus[index].buffer.take(match cause {
+                Cause::Sample => self.snapshot_size * sources.len(),
+                Cause::Trigger => BUFFER_BYTES,
+                Cause::Age => 0,
+            }),
         };
-        copy.fragments = self.cpus[index].buffer.take(match cause {
-            Cause::Trigger => BUFFER_BYTES,
-            Cause::Age => 0,
-            Cause::Sample => self.snapshot_size * copy.units.len(),
-        });
-        Some(copy).filter(|copy| !copy.fragments.is_empty())
+        (!copy.fragments.is_empty()).then_some((copy, sources))
     }
 
     fn clock(&self) -> Option<TscClock> {

@@ -39,6 +39,8 @@ pub(super) struct Reader {
     is_ticking: bool,
     /// For how long that was so in the last turn.
     pub ticks: u64,
+    /// The next turn ends at the first timestamp from this one on.
+    pub deadline: Option<u64>,
 }
 
 impl Reader {
@@ -48,6 +50,7 @@ impl Reader {
     pub fn read(&mut self, consumer: &mut impl Consumer) -> Outcome {
         let (start, mut outcome) = (self.at, Outcome::default());
         let mut skipped = 0;
+        let deadline = self.deadline.take();
         self.ticks = 0;
         while !self.is_starved {
             if let Some(element) = self.protocol.elements.pop() {
@@ -61,6 +64,10 @@ impl Reader {
                         let last = self.timestamp.replace(time).filter(|_| self.is_ticking);
                         let passed = time.saturating_sub(last.unwrap_or(time));
                         (self.ticks, self.is_ticking) = (self.ticks.saturating_add(passed), true);
+                        if deadline.is_some_and(|deadline| time >= deadline) {
+                            consumer.element(element);
+                            break;
+                        }
                     }
                     _ => {}
                 }
@@ -206,6 +213,7 @@ impl Source {
                 timestamp: None,
                 is_ticking: false,
                 ticks: 0,
+                deadline: None,
             },
             status: Status::default(),
             flow: Flow::default(),

@@ -49,6 +49,12 @@ impl<'a> Turn<'a> {
         *self.outcome = Some(self.source.pass_over(cause, None, |_| {}));
     }
 
+    /// The same, but a new turn begins at the first timestamp from `ticks` on.
+    pub fn skip_until(self, ticks: Option<u64>, cause: Skip) {
+        self.source.reader.deadline = ticks;
+        self.skip(cause);
+    }
+
     /// An empty transcript that this turn can begin, as the trace of `thread` at about `ticks`.
     pub fn begin_transcript(&self, thread: u32, ticks: u64) -> Transcript {
         let traces_waits = self.source.reader.config.isa == Isa::A64 { traces_waits: true };

@@ -11,7 +11,7 @@ use super::units::Units;
 use crate::image::Images;
 use crate::process::{Process, Processes};
 use crate::profile::SampleListener;
-use crate::record::{AuxFragment, TaskId, TraceCopy, TscClock};
+use crate::record::{AuxFragment, TaskId, TraceCopy, TraceUnit, TscClock};
 use crate::trace::Skip;
 use crate::trace::etm::{Queue, Transcript, Turn};
 
@@ -69,9 +69,8 @@ impl<'a> Snapshot<'a> {
             let mut last = None;
             let mut outcome = queue.snapshot(bytes, bytes.len() as u64, |turn| {
                 let before = last.take();
-                let (cpu, admission, process) = match self.owner(&turn, fragment) {
-                    Ok(found) => found,
-                    Err(cause) => return turn.skip(cause),
+                let Some((turn, cpu, admission, process)) = self.admit(turn, fragment) else {
+                    return;
                 };
                 let key = (cpu, admission.task);
                 let before = before.filter(|(before, _)| *before == key);
@@ -121,12 +120,12 @@ impl<'a> Snapshot<'a> {
             // What each source is in the middle of.
             let mut open = BTreeMap::<u8, (&Admission, &Process, Transcript)>::new();
             queue.snapshot(bytes, bytes.len() as u64, |turn| {
-                let (id, found) = (turn.trace_id(), self.owner(&turn, fragment).ok());
-                let task = found.map(|(_, admission, _)| admission.task);
+                let (id, found) = (turn.trace_id(), self.admit(turn, fragment));
+                let task = found.as_ref().map(|(_, _, admission, _)| admission.task);
                 if open.get(&id).is_some_and(|it| Some(it.0.task) != task) {
                     open.remove(&id).map(&mut hand_over);
                 }
-                if let Some((_, admission, process)) = found {
+                if let Some((turn, _, admission, process)) = found {
                     let (.., transcript) = open.entry(id).or_insert_with(|| {
                         let transcript = turn.begin_transcript(admission.task.tid, ticks);
                         (admission, process, transcript)
@@ -142,13 +141,36 @@ impl<'a> Snapshot<'a> {
         self.units.queue(fragment.format(), Some(self.copy.cpu))
     }
 
-    /// The CPU and the thread of a turn.
-    fn owner(
+    /// Gives a turn back with its CPU and its thread if it may be used, and else skips it.
+    fn admit<'t>(
         &self,
-        turn: &Turn<'_>,
+        turn: Turn<'t>,
         fragment: &AuxFragment,
-    ) -> Result<(u32, &'a Admission, &'a Process), Skip> {
-        let context = turn.context().ok_or(Skip::BeforeSync)?;
+    ) -> Option<(Turn<'t>, u32, &'a Admission, &'a Process)> {
+        let (mut cause, mut until) = (Skip::UnknownSource, None);
+        if let Some(unit) = self.unit(&turn, fragment) {
+            let mut tid = turn.thread().filter(|&tid| tid != 0);
+            // The kernel leaves context IDs out if a task in a container ran when the trace started.
+            if let (None, Some((last, switched_in))) = (tid, unit.last_thread) {
+                let ticks = self.copy.clock.map(|clock| clock.tsc(switched_in));
+                match switched_in <= self.copy.since || ticks.is_some() && turn.timestamp() >= ticks
+                {
+                    true => tid = Some(last),
+                    false => until = ticks,
+                }
+            }
+            let is_user = turn.context().is_some_and(|it| it.exception_level == 0);
+            let tid = tid.filter(|_| is_user).ok_or(Skip::NoContext);
+            match tid.and_then(|tid| self.admissions.find(tid, self.copy.since, self.processes)) {
+                Ok((admission, process)) => return Some((turn, unit.cpu, admission, process)),
+                Err(refusal) => cause = refusal,
+            }
+        }
+        turn.skip_until(until, cause);
+        None
+    }
+
+    fn unit(&self, turn: &Turn<'_>, fragment: &AuxFragment) -> Option<&'a TraceUnit> {
         let mut units = self
             .copy
             .units
@@ -158,13 +180,6 @@ impl<'a> Snapshot<'a> {
                 _ => self.units.trace_id(unit.cpu) == Some(turn.trace_id()),
             });
         // The fixed rule gives two CPUs of a large machine the same ID.
-        let unit = units.next().filter(|_| units.next().is_none());
-        let unit = unit.ok_or(Skip::UnknownSource)?;
-        // The kernel leaves context IDs out if a task in a container ran when the trace started.
-        let tid = turn.thread().filter(|&tid| tid != 0).or(unit.sole_thread);
-        let tid = tid.filter(|_| context.exception_level == 0);
-        let (tid, since) = (tid.ok_or(Skip::NoContext)?, self.copy.since);
-        let (admission, process) = self.admissions.find(tid, since, self.processes)?;
-        Ok((unit.cpu, admission, process))
+        units.next().filter(|_| units.next().is_none())
     }
 }
