@@ -7,6 +7,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+__attribute__((noipa)) static void spin(void)
+{
+	for (volatile int i = 0; i < 3000000; i++)
+		;
+}
+
 int main(void)
 {
 	int file = open(CODE, O_RDONLY);
@@ -15,5 +21,5 @@ int main(void)
 		 MAP_PRIVATE | MAP_FIXED, file, 0) == MAP_FAILED)
 		return 1;
 	for (;;)
-		;
+		spin();
 }

@@ -327,3 +327,38 @@ fn a_damaged_file_never_panics() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn calls_without_timestamps_end_with_their_fragment() -> Result<()> {
+    use profiler_agent::profile::{Builder, Listeners};
+    use profiler_agent::{image::Source, perf_data::PerfData, unwind::Store};
+
+    let mut recording = Recording::new(2, &[ETM4])?;
+    for (offset, end) in [(0, 1000), (4096, 2000)] {
+        recording.time = end - 1;
+        recording.aux(0, offset, one_call().len(), RAW);
+        recording.piece((0, 7), offset, &one_call());
+    }
+    let source = Source::Recording {
+        symfs: None,
+        kcore: None,
+        build_ids: Default::default(),
+    };
+    let listeners = Listeners {
+        timeline: true,
+        ..Listeners::default()
+    };
+    let mut builder = Builder::new(source, Store::new(None)?, listeners);
+    PerfData::open_path(&recording.save()?)?.read(|record| builder.add(record))?;
+    let calls = builder.take().timeline.calls;
+    assert!(calls.iter().all(|call| call.tid == 7 && !call.is_timed));
+    let calls = calls.iter().map(|call| (call.depth, call.start..call.end));
+    let expected = [
+        (0, 998..1000),
+        (1, 999..1000),
+        (0, 1998..2000),
+        (1, 1999..2000),
+    ];
+    assert_eq!(Vec::from_iter(calls), expected);
+    Ok(())
+}

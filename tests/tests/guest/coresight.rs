@@ -45,6 +45,11 @@ has_both() {
 await has_both
 stop
 await record_both
+catch_a_call() {
+    profiler-agent snapshot --pid $beta --when 'spin > 1ms' --count 2 -o slow.data &&
+        profiler-agent decode slow.data > slow.top && grep -q beta_leaf slow.top
+}
+await catch_a_call
 kill $all
 profiler-agent doctor > doctor
 "#;
@@ -59,10 +64,12 @@ kill $all
 coresight 2
 taskset -p 1 $$
 taskset 2 unshare -p -f alpha &
-taskset 2 unshare -p -f beta &
 serve contained --comm alpha --trace on
 await scrape contained 'profiler_trace_calls_total{function="alpha_round"' '>= 20'
-await scrape contained 'profiler_trace_skipped_bytes_total{cause="no_context"}' '> 0'
+taskset 2 unshare -p -f beta &
+await scrape before 'profiler_samples_filtered_total{cause="comm"}' '> 0'
+skipped=$(awk '/^profiler_trace_skipped/ { sum += $2 } END { print sum }' before.prom)
+await scrape contained profiler_trace_skipped_bytes_total "> $skipped + 20000"
 stop
 "#;
 
@@ -87,6 +94,8 @@ fn in_guest(
 fn a_framed_and_a_raw_cpu_are_decoded_together_and_perf_decodes_our_file() -> Result<()> {
     in_guest(KERNELS[1], MIXED, |outcome| {
         check_metrics(&scraped(outcome, "mixed")?, &["alpha", "beta"]);
+        let slow = outcome.text("slow.top")?;
+        assert!(!slow.contains("alpha"), "{slow}");
         let doctor = outcome.text("doctor")?;
         assert!(doctor.contains("CoreSight is free"), "{doctor}");
         check_file(outcome, "both.data")
