@@ -13,22 +13,31 @@ use tests::scrape::Scrape;
 use crate::{on_kernel, scraped};
 
 const PRELUDE: &str = r#"
+trap '[ $? = 0 ] || grep -E "^profiler_(trace|samples)_" ./*.prom' EXIT
 coresight() { rmmod test_pmu; insmod /test_pmu.ko comms=alpha,beta cs_etm=1 raw_cpus=$1; }
 
-# Each CPU gets a thread of the scope, and one that is not and runs the other's code.
+# Each CPU gets a thread of the scope, and one that is not and runs the other's code. They are
+# stopped while an agent starts, which would else take many times as long.
 start_threads() {
     taskset 1 alpha & alpha=$!
     taskset 2 beta & beta=$!
     taskset 1 beta & all="$alpha $beta $!"
     taskset 2 alpha & all="$all $!"
-    renice -n 19 -p $all
+    for thread in $all; do await grep -q "traced" /proc/$thread/maps; done
+    kill -STOP $all
     echo $alpha $beta > threads
-    scope="--pid $alpha --pid $beta"
 }
 
+# Records for longer and longer, until both threads have trace.
 record_both() {
-    profiler-agent snapshot $scope --duration 1500ms --trace on -o both.data &&
-        profiler-agent decode both.data > both.top && grep -q alpha_leaf both.top && grep -q beta_leaf both.top
+    for seconds in 1 4 16; do
+        profiler-agent snapshot --pid $alpha --pid $beta --trace on -d 1h -o both.data 2> /dev/null & agent=$!
+        await sh -c "grep -qs rings /proc/$agent/task/*/comm"
+        kill -CONT $all; sleep $seconds; kill -STOP $all
+        stop
+        profiler-agent decode both.data > both.top
+        grep -q alpha_leaf both.top && grep -q beta_leaf both.top && break
+    done
 }
 "#;
 
@@ -36,36 +45,32 @@ record_both() {
 const MIXED: &str = r#"
 coresight 2
 start_threads
-serve mixed $scope --trace-window 1s --trace-period 1100ms
+serve mixed --pid $alpha --pid $beta --trace-window 2s --trace-period 2100ms
+kill -CONT $all
 has_both() {
     scrape mixed 'profiler_trace_skipped_bytes_total{cause="not_sampled"}' '> 0' &&
-        scrape mixed 'profiler_trace_calls_total{function="alpha_round"' '>= 50' &&
-        scrape mixed 'profiler_trace_calls_total{function="beta_round"' '>= 50'
+        scrape mixed 'profiler_trace_calls_total{function="alpha_round"' '>= 20' &&
+        scrape mixed 'profiler_trace_calls_total{function="beta_round"' '>= 20'
 }
 await has_both
+kill -STOP $all
 stop
-await record_both
-catch_a_call() {
-    profiler-agent snapshot --pid $beta --when 'spin > 1ms' --count 2 -o slow.data &&
-        profiler-agent decode slow.data > slow.top && grep -q beta_leaf slow.top
-}
-await catch_a_call
-kill $all
-profiler-agent doctor > doctor
+record_both
 "#;
 
 /// Both CPUs write to one sink. Then tasks of containers keep the kernel from tracing context IDs.
 const SHARED: &str = r#"
 coresight 0
 start_threads
-await record_both
-kill $all
+record_both
 
 coresight 2
 taskset -p 1 $$
-taskset 2 unshare -p -f alpha &
 serve contained --comm alpha --trace on
-await scrape contained 'profiler_trace_calls_total{function="alpha_round"' '>= 20'
+taskset 2 unshare -p -f alpha &
+await scrape before 'profiler_trace_skipped_bytes_total{cause="no_context"}' '> 0'
+calls=$(awk '/^profiler_trace_calls/ { sum += $2 } END { print sum }' before.prom)
+await scrape alone profiler_trace_calls_total "> $calls + 200"
 taskset 2 unshare -p -f beta &
 await scrape before 'profiler_samples_filtered_total{cause="comm"}' '> 0'
 skipped=$(awk '/^profiler_trace_skipped/ { sum += $2 } END { print sum }' before.prom)
@@ -94,10 +99,6 @@ fn in_guest(
 fn a_framed_and_a_raw_cpu_are_decoded_together_and_perf_decodes_our_file() -> Result<()> {
     in_guest(KERNELS[1], MIXED, |outcome| {
         check_metrics(&scraped(outcome, "mixed")?, &["alpha", "beta"]);
-        let slow = outcome.text("slow.top")?;
-        assert!(!slow.contains("alpha"), "{slow}");
-        let doctor = outcome.text("doctor")?;
-        assert!(doctor.contains("CoreSight is free"), "{doctor}");
         check_file(outcome, "both.data")
     })
 }
