@@ -13,7 +13,7 @@ use tests::scrape::Scrape;
 use crate::{on_kernel, scraped};
 
 const PRELUDE: &str = r#"
-trap '[ $? = 0 ] || grep -E "^profiler_(trace|samples)_" ./*.prom' EXIT
+trap '[ $? = 0 ] || grep -sE "^profiler_(trace|samples)_" ./*.prom || true' EXIT
 coresight() { rmmod test_pmu; insmod /test_pmu.ko comms=alpha,beta cs_etm=1 raw_cpus=$1; }
 
 # Each CPU gets a thread of the scope, and one that is not and runs the other's code. They are
