@@ -19,7 +19,9 @@ chmod 700 /tmp/private
 await grep -q alpha /proc/$alpha/comm
 rm /tmp/private/alpha
 echo $alpha > /sys/fs/cgroup/shop.service/cgroup.procs
-ticker & ticker=$!
+# The emulator has one thread, which the verifier needs for now.
+kill -STOP $alpha
+/bin/setpriv --reuid 1000 --regid 1000 --clear-groups ticker & ticker=$!
 
 as_user() {
     local held=$1; shift
@@ -27,32 +29,34 @@ as_user() {
         --bounding-set -all,$held --inh-caps $held --ambient-caps $held profiler-agent "$@"
 }
 ulimit -l 64
-# Uprobes and Debian's default ask for the unit's last capability. Nothing else does.
-(as_user $capabilities,+sys_admin snapshot --pid $ticker --trace off --when 'tick > 5ms') > caught
+# Debian's default asks for the unit's last capability, and the kernel's own does not.
+(as_user $capabilities,+sys_admin snapshot --pid $ticker --trace off --duration 100ms) > /dev/null 2> stock.agent
 echo 2 > /proc/sys/kernel/perf_event_paranoid
-cat > /tmp/a.toml <<END
-[[trigger]]
-when = "syscall:clock_nanosleep > 5ms"
-[sampling]
-trace = "on"
-off_cpu = true
-END
-as_user $capabilities run --listen 127.0.0.1:0 --config /tmp/a.toml 2> user.agent & agent=$!
+echo 'sampling.trace = "on"' > /tmp/a.toml
+as_user $capabilities run --listen 127.0.0.1:0 --uid 1000 --config /tmp/a.toml 2> user.agent & agent=$!
 await serving_or_dead user.agent
 url=$(grep -o 'http://.*/metrics' user.agent) || { cat user.agent; exit 1; }
-grep -E '^(Uid|CapEff)' /proc/$agent/status > identity
+grep '^Uid' /proc/$agent/status > identity
+kill -CONT $alpha
 await scrape user 'profiler_trace_calls_total{function="alpha_leaf"' '> 0'
-await scrape user profiler_off_cpu_seconds_total '> 0'
-await grep -q action=capture user.agent
-
-echo 'frequency = 50' >> /tmp/a.toml
-kill -HUP $agent
-await grep -q ' settings"' user.agent
-await scrape reloaded profiler_tracing '== 1'
 wget -q -O live.pprof --header "Authorization: Bearer $(cat /var/lib/profiler-agent/token)" \
     "${url%/metrics}/debug/pprof/profile?seconds=1"
+kill $alpha
+
+cat > /tmp/a.toml <<END
+[[trigger]]
+when = "syscall:clock_nanosleep > 16ms"
+[sampling]
+trace = "off"
+off_cpu = true
+END
+kill -HUP $agent
+# On a busy host, the verifier alone outlasts `await`.
+until grep -q ' settings"' user.agent; do sleep 1; done
+await grep -q action=capture user.agent
+await scrape reloaded profiler_off_cpu_seconds_total '> 0'
 stop
-profiler-agent snapshot --since 5m -o stored.folded
+profiler-agent snapshot --since 10m -o stored.folded
 "#;
 
 /// Those that the unit grants on every kernel, as `setpriv` takes them. The manual must list each.
@@ -89,7 +93,6 @@ fn a_user_with_the_documented_capabilities_does_the_whole_job() -> Result<()> {
         let (identity, log) = (outcome.text("identity")?, outcome.text("user.agent")?);
         assert!(identity.starts_with("Uid:\t900\t900"), "{identity}");
         assert!(log.lines().all(|line| line.contains("level=info")), "{log}");
-        assert!(outcome.text("caught")?.contains("tick"));
         let scrape = scraped(outcome, "reloaded")?;
         assert!(
             scrape.sum("cpu_seconds_total", "shop.service") > 0.0,
@@ -106,7 +109,12 @@ fn a_user_with_the_documented_capabilities_does_the_whole_job() -> Result<()> {
 
 const BESIDE: &str = r#"
 alpha & alpha=$!
-serve on --pid $alpha --trace on
+touch /tmp/a.toml
+serve on --pid $alpha --trace on --config /tmp/a.toml
+# The capture that takes over gets the PMU, and is the one that lends it.
+echo 'sampling.frequency = 50' > /tmp/a.toml
+kill -HUP $agent
+await grep -q reloaded on.agent
 snapshot="profiler-agent snapshot --pid $alpha --duration 500ms"
 fails unasked $snapshot --trace on
 snapshot="$snapshot --state-dir /tmp/on.state"

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use tests::host::{Running, Server, command, require_sampling, wait_until, workload};
-use tests::rig::output;
+use tests::rig::{agent, output, require_programs, workspace};
 
 use crate::{refusal, reload, write};
 
@@ -59,5 +59,35 @@ fn triggers_are_reloaded_and_audited_and_one_setting_forbids_them() -> Result<()
     assert!(reload(&agent)?.contains("reloaded"));
     assert!(refusal(&mut snapshot)?.contains("probes = false"));
     assert!(agent.log()?.contains("when=\"tick > 6ms\" allowed=false"));
+    Ok(())
+}
+
+#[test]
+fn a_user_with_the_capabilities_of_the_unit_probes_the_function_of_another() -> Result<()> {
+    if !require_sampling() || !require_programs(&["setpriv"]) {
+        return Ok(());
+    }
+    let unit = std::fs::read_to_string(workspace().join("deploy/profiler-agent.service"))?;
+    let granted = unit
+        .lines()
+        .filter_map(|line| line.strip_prefix("AmbientCapabilities="));
+    let held = granted.collect::<Vec<_>>().join(" ");
+    let held = held.replace("CAP_", "+").replace(' ', ",").to_lowercase();
+    let target = Running::start(&mut Command::new(workload("ticker", &["-O1"])?))?;
+    let flags = format!(
+        "--reuid 4321 --regid 4321 --clear-groups --no-new-privs --bounding-set -all,{held} \
+         --inh-caps {held} --ambient-caps {held}"
+    );
+    let (folder, mut user) = (tempfile::tempdir()?, Command::new("setpriv"));
+    user.args(flags.split(' ')).arg(agent());
+    user.args([
+        "snapshot",
+        "--when",
+        "tick > 5ms",
+        "--pid",
+        &target.pid().to_string(),
+    ]);
+    let report = output(user.arg("--state-dir").arg(folder.path()))?;
+    assert!(report.contains("tick < main"), "{report}");
     Ok(())
 }
