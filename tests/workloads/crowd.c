@@ -14,6 +14,8 @@ __attribute__((noipa)) static void work(void) {
 }
 
 int main(int argc, char **argv) {
+    // On a busy machine the children pile up, and would crowd the agent out.
+    if (nice(15) == -1) return 1;
     for (int number = 0;; number++) {
         if (number >= atoi(argv[1])) wait(NULL);
         int nap = rand() % 8000000;
