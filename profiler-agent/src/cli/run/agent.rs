@@ -63,7 +63,6 @@ impl Agent {
         let exporters = Exporters::new(&lasting)?;
         let feed = exporters.start(&settings.push)?;
 
-        crate::image::Kernel::prepare();
         crate::image::debuginfod::start_background().context("starting debuginfod's thread")?;
         let (opened, mut metrics) = Opened::new(&settings.plan).map_err(locate)?;
         let history = History::start(state.path(), settings.history)?;
