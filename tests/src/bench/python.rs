@@ -53,7 +53,7 @@ pub(super) fn run(settings: &Settings) -> Result<()> {
         Ok(1.0 - target.speed()? / alone)
     });
     let per_sample =
-        median(shares.collect::<Result<Vec<_>>>()?.into_iter()) / f64::from(FAST_HERTZ);
+        median(shares.collect::<Result<Vec<_>>>()?.into_iter()).max(0.0) / f64::from(FAST_HERTZ);
 
     println!(
         "| Profiler | Samples | Its process, s | In the target, s | Against ours | Pauses | MiB |"

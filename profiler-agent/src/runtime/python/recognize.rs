@@ -21,8 +21,9 @@ pub fn interpreter(image: &Image) -> Option<Interpreter> {
     let section = elf
         .section(b".PyRuntime")
         .map(|section| section.addresses.clone());
-    if section.is_none() {
-        image.exported(LOOP)?;
+    let is_old = section.is_none();
+    if is_old {
+        image.exported("Py_Initialize")?;
     }
     let [eval, runtime, version, since_3_10, since_3_9, debug] = image.symbols([
         LOOP,
@@ -50,7 +51,7 @@ pub fn interpreter(image: &Image) -> Option<Interpreter> {
     let title = match (version, minor) {
         (Some([major, minor, ..]), _) => format!("Python {major}.{minor}"),
         (None, Some(minor)) => format!("Python 3.{minor}"),
-        (None, None) if eval.is_some() => "Python 3.8 or older".into(),
+        (None, None) if is_old => "Python 3.8 or older".into(),
         (None, None) => "Python".into(),
     };
 
@@ -59,7 +60,7 @@ pub fn interpreter(image: &Image) -> Option<Interpreter> {
         if elf.arch().is_none() {
             return Err("it is not a 64-bit build");
         }
-        if loops.is_none() {
+        if loops.is_none() && !is_old {
             return Err("the program that embeds it is stripped and exports none of its symbols");
         }
         let known = LAYOUTS
