@@ -63,6 +63,7 @@ const SHARED: &str = r#"
 coresight 0
 start_threads
 record_both
+profiler-agent doctor > doctor
 
 coresight 2
 taskset -p 1 $$
@@ -108,6 +109,8 @@ fn a_framed_and_a_raw_cpu_are_decoded_together_and_perf_decodes_our_file() -> Re
 fn trace_goes_to_its_own_thread_with_a_shared_sink_and_without_context_ids() -> Result<()> {
     in_guest(KERNELS[0], SHARED, |outcome| {
         check_metrics(&scraped(outcome, "contained")?, &["alpha"]);
+        let doctor = outcome.text("doctor")?;
+        assert!(doctor.contains("CoreSight is free"), "{doctor}");
         check_file(outcome, "both.data")
     })
 }
