@@ -14,3 +14,6 @@ pub mod trigger;
 pub mod unwind;
 pub mod verdict;
 pub mod wait;
+
+/// Room for the name of a kernel symbol, with its size and its module.
+pub const SYMBOL_BYTES: usize = 640;

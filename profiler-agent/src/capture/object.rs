@@ -1,8 +1,8 @@
 //! Gets the eBPF object past the kernel's verifier.
 
 use anyhow::{Context, Result, anyhow};
+use aya::Ebpf;
 use aya::programs::{PerfEvent, ProgramError, RawTracePoint, UProbe};
-use aya::{Ebpf, EbpfLoader};
 use profiler_ebpf::lineage::MAX_TASKS;
 use profiler_ebpf::trigger::{MAX_CALLS, MAX_TRIGGERS};
 use profiler_ebpf::unwind::tables;
@@ -10,7 +10,7 @@ use profiler_ebpf::verdict;
 use profiler_ebpf::wait::MAX_THREADS;
 
 use super::timing::Needs;
-use crate::sys::without_files;
+use crate::sys::ebpf_loader;
 
 /// The programs that follow the life of tasks, with their tracepoints. Removal is attached before
 /// insertion. The first two also end the generations of the unwind tables.
@@ -71,9 +71,7 @@ impl Plan {
         let only_if = |is_needed: bool, entries: u32| if is_needed { entries } else { 1 };
         // Each CPU keeps up to 128 free entries of such a table to itself.
         let calls = only_if(has_triggers, MAX_CALLS + 128 * self.cpus);
-        // It would parse the kernel's BTF, which the object never needs: a third of our start-up time,
-        // and half of our memory.
-        let mut ebpf = without_files(EbpfLoader::new)
+        let mut ebpf = ebpf_loader()
             .btf(None)
             .map_max_entries("CPUS", self.cpus)
             .map_max_entries("SEEDS", self.seeds.map_or(1, |threads| 2 * threads + 256))

@@ -91,7 +91,6 @@ impl Snapshot {
                 .map_err(|error| error.context("--format branches needs hardware trace"))?;
             sampling.trace = TraceMode::On;
         }
-        crate::image::Kernel::prepare();
         super::beside::ask_for_probes(&self.state_dir, &sampling)?;
         let _loan = super::beside::borrow_trace(&self.state_dir, &sampling);
         let mut capture = Capture::open(&scope, &sampling)?;

@@ -144,7 +144,7 @@ impl Core {
     }
 
     /// Whether `address` is in the kernel's own code.
-    pub fn contains(&mut self, address: u64) -> bool {
+    fn contains(&mut self, address: u64) -> bool {
         let Some(distance) = address.checked_sub(self.start) else {
             return false;
         };
@@ -162,7 +162,7 @@ impl Core {
         Some(self.names.get(name))
     }
 
-    pub fn read_all(&mut self) {
+    fn read_all(&mut self) {
         while self.end.is_none() {
             self.read_line();
         }

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use object::LittleEndian as LE;
@@ -12,6 +11,7 @@ use object::elf::FileHeader64;
 use object::read::elf::NoteIterator;
 
 use super::kallsyms::{Added, Core, Lines, Loaded, loaded_modules};
+use super::kernel_lookup::Lookup;
 use super::{Module, Source, demangle::demangle, elf, hex, same_build};
 use crate::record::Mmap;
 use crate::text::printable;
@@ -19,9 +19,6 @@ use crate::text::printable;
 /// What perf calls the kernel. In an mmap record, the name of a reference symbol follows.
 const RECORDED_NAME: &[u8] = b"[kernel.kallsyms]";
 const UNNAMED: &str = "[kernel]";
-
-/// The thread that [`Kernel::prepare`] started.
-static PREPARED: Mutex<Option<JoinHandle<Core>>> = Mutex::new(None);
 
 /// The profiled kernel.
 pub struct Kernel {
@@ -32,6 +29,8 @@ pub struct Kernel {
     recording: Option<Recording>,
     core: Option<Core>,
     modules: Option<Modules>,
+    /// Takes the place of both where it can be had, which is found out at the first name.
+    lookup: Option<Option<Lookup>>,
     /// The end and the name of each piece of code that was announced, by its start.
     announced: BTreeMap<u64, (u64, Arc<str>)>,
 }
@@ -61,19 +60,6 @@ impl Kernel {
         Self::under("/".as_ref(), source)
     }
 
-    /// Starts to read the running kernel's symbols on another thread, so that the first sample need
-    /// not wait for them. Until it is named, every later sample hands over its stack.
-    pub fn prepare() {
-        let read = || {
-            let mut core = Core::new(Lines::open(Some("/".as_ref())));
-            core.read_all();
-            core
-        };
-        if let Ok(mut prepared) = PREPARED.lock() {
-            *prepared = std::thread::Builder::new().spawn(read).ok();
-        }
-    }
-
     fn under(root: &Path, source: &Source) -> Self {
         let running = build_id(&root.join("sys/kernel/notes"));
         let (build_id, recording) = match source {
@@ -97,6 +83,7 @@ impl Kernel {
             recording,
             core: None,
             modules: None,
+            lookup: None,
             announced: BTreeMap::new(),
         }
     }
@@ -162,7 +149,7 @@ impl Kernel {
         self.recording.is_some()
             || self.announced(address).is_some()
             || !self.has_names()
-            || self.core().contains(address)
+            || self.core_name(address).is_some()
     }
 
     /// The name of the function at `address`, and the address's distance from `_stext`, which does
@@ -193,10 +180,15 @@ impl Kernel {
             Some(_) => return None,
         };
         let address = address.wrapping_add(slide);
-        Some((demangle(self.core().name(address)?), address - start))
+        Some((self.core_name(address)?, address - start))
     }
 
     fn in_added(&mut self, address: u64) -> Option<(Arc<str>, u64)> {
+        if let Some(lookup) = self.lookup() {
+            return lookup
+                .symbol(address)
+                .map(|symbol| (symbol.name, address - symbol.range.start));
+        }
         let (name, start) = self.modules()?.functions.function(address)?;
         Some((demangle(name), address - start))
     }
@@ -220,12 +212,31 @@ impl Kernel {
     }
 
     fn core(&mut self) -> &mut Core {
-        self.core.get_or_insert_with(|| {
-            let root = self.root.as_deref();
-            let prepared = || PREPARED.lock().ok()?.take()?.join().ok();
-            let prepared = root.filter(|root| *root == "/").and_then(|_| prepared());
-            prepared.unwrap_or_else(|| Core::new(Lines::open(root)))
-        })
+        self.core
+            .get_or_insert_with(|| Core::new(Lines::open(self.root.as_deref())))
+    }
+
+    fn lookup(&mut self) -> Option<&mut Lookup> {
+        let is_running = self.has_names() && self.root.as_deref() == Some("/".as_ref());
+        is_running.then(|| {
+            self.lookup
+                .get_or_insert_with(|| Lookup::load().ok())
+                .as_mut()
+        })?
+    }
+
+    /// The name of the function of the running kernel's own code at `address`.
+    fn core_name(&mut self, address: u64) -> Option<Arc<str>> {
+        let start = self.core().start;
+        match self.lookup() {
+            Some(lookup) => Some(
+                lookup
+                    .symbol(address)
+                    .filter(|it| it.is_core && address >= start)?
+                    .name,
+            ),
+            None => self.core().name(address).map(demangle),
+        }
     }
 
     /// What is loaded now.

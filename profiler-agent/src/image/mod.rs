@@ -12,6 +12,7 @@ mod frames;
 mod go;
 mod kallsyms;
 mod kernel;
+mod kernel_lookup;
 mod listing;
 mod locate;
 mod lookup;

@@ -3,17 +3,17 @@
 
 #![allow(unsafe_code, reason = "this is the boundary to the kernel")]
 
-mod fileless;
 mod handle;
 mod hold;
+mod loader;
 mod perf_event;
 mod ring;
 mod shared;
 mod uprobe;
 
-pub use fileless::without_files;
 pub use handle::{inode_generation, open_cgroup};
 pub use hold::spawn_held;
+pub use loader::ebpf_loader;
 pub use perf_event::PerfEvent;
 pub use ring::Ring;
 pub use shared::SharedMemory;

@@ -7,6 +7,7 @@
 
 mod calls;
 mod maps;
+mod object;
 mod probe;
 mod record;
 mod registers;
@@ -15,14 +16,3 @@ mod sample;
 mod task;
 mod unwind;
 mod wait;
-
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    // The verifier refuses a program in which this can be reached.
-    loop {}
-}
-
-/// The kernel lends its tracing helpers only to programs under a GPL-compatible licence.
-#[unsafe(link_section = "license")]
-#[unsafe(no_mangle)]
-static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

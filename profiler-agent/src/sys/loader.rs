@@ -1,10 +1,15 @@
-//! Runs code on a thread that can open no file.
+//! aya's loader, without its reading of the kernel's BTF.
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 
-/// Calls `work` so that it finds no file, for a library that reads one which it can do without.
-/// On a kernel without seccomp, it finds them.
-pub fn without_files<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+/// A new loader parses all of the kernel's BTF, unless it cannot open it. Our objects need none, and
+/// it would be a quarter of the start-up time and half of the memory.
+pub fn ebpf_loader<'a>() -> aya::EbpfLoader<'a> {
+    without_files(aya::EbpfLoader::new)
+}
+
+/// Calls `work` on a thread that finds no file. On a kernel without seccomp, it finds them.
+fn without_files<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     let rule = |code: u32, k: u32, jf: u8| sock_filter {
         code: code as u16,
         jt: 0,
