@@ -134,16 +134,7 @@ impl Snapshot {
         profile.totals.lost = counts.lost().iter().map(|(_, count)| count).sum();
         warn_of_losses(&counts);
         let path = report.path.clone();
-        match (is_catching, &path) {
-            (false, _) => {}
-            (true, Some(_)) => {
-                Format::Top.write(&profile, &About::default(), &mut std::io::stdout())?
-            }
-            (true, None) if report.format == Format::Top => {}
-            (true, None) => {
-                Format::Top.write(&profile, &About::default(), &mut std::io::stderr())?
-            }
-        }
+        let format = report.format;
         report.write(
             &profile,
             &About {
@@ -152,6 +143,13 @@ impl Snapshot {
                 counts: summary(&counts),
             },
         )?;
+        // After the file, so that a closed pipe loses nothing.
+        let about = About::default();
+        match (is_catching, &path, format) {
+            (false, ..) | (_, None, Format::Top) => {}
+            (_, Some(_), _) => Format::Top.write(&profile, &about, &mut std::io::stdout())?,
+            (_, None, _) => Format::Top.write(&profile, &about, &mut std::io::stderr())?,
+        }
         match (path, profile.timeline.slow.len()) {
             (None, _) => {}
             (Some(path), 0) => log::info!(

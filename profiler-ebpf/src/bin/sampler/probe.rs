@@ -1,6 +1,10 @@
 //! Times calls, and writes a record for one that was slow.
+//!
+//! A chain of calls has 512 bytes of stack, and the unwinder needs half. So what needs much is kept
+//! out of line, and out of that chain.
 
 use core::ffi::c_void;
+use core::num::NonZeroU64;
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
@@ -52,7 +56,7 @@ fn probe<const UNWINDS: bool>(context: *mut c_void) -> Option<u32> {
         depth: 0,
     };
     let mut return_address = 0;
-    locate(site, &mut key, &mut return_address)?;
+    locate(&site, &mut key, &mut return_address)?;
 
     let has = |role: u8| site.roles & role != 0;
     let is_by_argument = site.key >= Site::BY_VALUE;
@@ -122,8 +126,8 @@ fn report_tail_call(context: *mut c_void, slot: u32, return_address: u64, time: 
 }
 
 /// Fills in what identifies the call at `site`.
-#[inline(always)]
-fn locate(site: Site, key: &mut CallKey, return_address: &mut u64) -> Option<()> {
+#[inline(never)]
+fn locate(site: &Site, key: &mut CallKey, return_address: &mut u64) -> Option<()> {
     let registers = Registers::current();
     if site.key >= Site::BY_VALUE {
         let base = if site.base == Site::NO_BASE {
@@ -174,8 +178,8 @@ fn begin(key: &CallKey, return_address: u64) {
 }
 
 /// Counts the call that ends at `time`, and returns its duration if it is to be captured.
-#[inline(always)]
-fn end(key: &CallKey, return_address: u64, time: u64) -> Option<u64> {
+#[inline(never)]
+fn end(key: &CallKey, return_address: u64, time: u64) -> Option<NonZeroU64> {
     // SAFETY: the value is copied at once.
     let call = *unsafe { CALLS.get(key) }?;
     let _ = CALLS.remove(key);
@@ -197,7 +201,7 @@ fn end(key: &CallKey, return_address: u64, time: u64) -> Option<u64> {
     let due = trigger.captures.take(trigger.capture_due_ns, time);
     tally.rate_limited += u64::from(due.is_none());
     trigger.capture_due_ns = due?;
-    Some(duration)
+    NonZeroU64::new(duration)
 }
 
 #[inline(always)]
@@ -207,16 +211,16 @@ fn capture<const UNWINDS: bool>(
     slot: u32,
     strand: u64,
     time: u64,
-    duration: u64,
+    duration: NonZeroU64,
 ) -> Option<()> {
-    let write = || {
-        let mut record = Record::begin(context, Workspace::Task, task, Occasion::SlowCall)?;
+    let cpu = Cpu::current()?;
+    let mut is_written = false;
+    if let Some(mut record) = Record::begin(context, Workspace::Task, task, Occasion::SlowCall) {
         let annotation = record.annotation();
-        (annotation.period, annotation.mark.times[0]) = (duration, time);
+        (annotation.period, annotation.mark.times[0]) = (duration.get(), time);
         (annotation.mark.trigger, annotation.mark.strand) = (slot as u8, strand);
-        Some(record.finish_marked::<UNWINDS>(Cpu::current()?, true))
-    };
-    let is_written = write().unwrap_or(false);
+        is_written = record.finish_marked::<UNWINDS>(cpu, true);
+    }
     let tally = tally(slot)?;
     tally.captured += u64::from(is_written);
     tally.no_room += u64::from(!is_written);
