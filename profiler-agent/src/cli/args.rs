@@ -107,7 +107,7 @@ impl SamplingArgs {
             probe_budget: self
                 .probe_budget
                 .unwrap_or(if is_attended { 50 } else { 5 }),
-            capture_rate: if is_attended { 200 } else { 1 },
+            capture_rate: 1,
             is_attended,
             lbr: self.lbr,
         }

@@ -34,6 +34,10 @@ impl Catch {
         self.caught.timeline.slow.len()
     }
 
+    pub fn is_full(&self) -> bool {
+        self.count() == self.wanted
+    }
+
     /// Takes the calls that have ended. All else that `builder` has gathered is dropped.
     pub fn collect(&mut self, builder: &mut Builder<'_>, status: &Status) {
         let mut totals = builder.take().totals;
@@ -45,7 +49,7 @@ impl Catch {
             self.caught.absorb(capture, true, |_| true);
         }
         let triggers = &status.triggers[..self.rules.len()];
-        if self.count() == self.wanted || triggers.iter().all(|trigger| trigger.disarmed != 0) {
+        if self.is_full() || triggers.iter().all(|trigger| trigger.disarmed != 0) {
             self.waiting = None;
         }
     }

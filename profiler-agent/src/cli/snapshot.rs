@@ -29,6 +29,8 @@ use crate::unwind::Store;
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 /// How long `--when` waits for its calls.
 const DEFAULT_WAIT: Duration = Duration::from_secs(60);
+/// The most calls that one trigger captures in a second.
+const MAX_CAPTURE_RATE: u32 = 200;
 /// How long a command gets to end after SIGTERM, before the profile is written without it.
 const GRACE: Duration = Duration::from_secs(2);
 /// How soon the files of a new process are opened, and how often progress is shown.
@@ -74,6 +76,7 @@ impl Snapshot {
         }
         let mut sampling = self.sampling.sampling(None);
         let is_catching = !sampling.triggers.is_empty();
+        sampling.capture_rate = self.count.unwrap_or(1).min(MAX_CAPTURE_RATE);
         let usual = if is_catching {
             DEFAULT_WAIT
         } else {
@@ -224,7 +227,12 @@ fn gather(
         if catch.is_some() {
             builder.want_only_captures();
         }
-        while let Some(status) = stream.next_batch(|record| builder.add(record)) {
+        // Once there are enough calls, what is still queued is of no use.
+        while let Some(status) = stream.next_batch(|record| {
+            if !catch.as_ref().is_some_and(Catch::is_full) {
+                builder.add(record);
+            }
+        }) {
             let now = Instant::now();
             last = status;
             builder.sweep(now);

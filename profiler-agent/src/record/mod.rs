@@ -32,10 +32,6 @@ pub use stack::{NATIVE, Rest, StackCopy, Start, UserStack, address_mask};
 /// Something that happened on the profiled machine. Times are nanoseconds of the perf clock, and
 /// zero where the source has none.
 #[derive(Debug)]
-#[expect(
-    clippy::large_enum_variant,
-    reason = "a record is passed on, never stored"
-)]
 pub enum Record<'a> {
     /// An overflow of a sampling event.
     Sample(Sample<'a>),

@@ -76,12 +76,7 @@ impl Files {
         }
         let search = |(rule, search): (&Rule, &mut Search)| {
             let found = probe::sites_in(rule, image).unwrap_or_else(|error| {
-                let refusal = format!("{error:#}");
-                // Otherwise it is the reason that the trigger is not armed.
-                if search.has_start {
-                    log::warn!("{refusal}");
-                }
-                search.refusal = Some(refusal);
+                search.refusal = Some(format!("{error:#}"));
                 probe::Found::default()
             });
             let room = MAX_HINTS.saturating_sub(search.near.len());
@@ -90,6 +85,13 @@ impl Files {
                 let is_start = matches!(site.role, Role::Entry | Role::Begin);
                 search.has_start |= is_start;
                 search.has_end |= !is_start;
+            }
+            // Until another file has the name, it is the reason that the trigger is not armed.
+            if let Some(refusal) = search
+                .refusal
+                .take_if(|_| search.has_start && search.has_end)
+            {
+                log::warn!("{refusal}; only other files' functions of that name are timed");
             }
             found.sites
         };
