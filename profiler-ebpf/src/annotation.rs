@@ -49,7 +49,8 @@ pub struct Annotation {
 pub enum Occasion {
     /// The sampled event overflowed.
     Sample,
-    /// The fast clock found a thread inside a probed call.
+    /// The fast clock found a thread inside a probed call. Its records from before the
+    /// `CLOCK_MONOTONIC` in the first of `times` are of no more use.
     InCall,
     /// A call that took `period` has ended, at the `CLOCK_MONOTONIC` in the first of `times`.
     SlowCall,
@@ -75,7 +76,8 @@ pub struct Mark {
     pub occasion: u8,
     /// The trigger's slot.
     pub trigger: u8,
-    /// The index into `times` of the state in which a wait begins.
+    /// The index into `times` of the state in which a wait begins. For a slow call, not zero if it
+    /// is a request, whose first wait may be missing.
     pub state: u8,
     /// Not zero if a wait belongs in the profile, and not only in a capture.
     pub is_profiled: u8,

@@ -65,6 +65,8 @@ pub struct Tally {
     pub captured: u64,
     /// Slow calls beyond the rate of captures.
     pub rate_limited: u64,
+    /// Slow calls inside another call of the same function, which is captured in their place.
+    pub nested: u64,
     /// Slow calls for which there was no room.
     pub no_room: u64,
 }

@@ -135,18 +135,33 @@ static int mix(void) {
   return 0;
 }
 
+// Rare requests, between many waits that are part of none.
+static int idle(void) {
+  for (long id = 0;; id++) {
+    if (id % 20000 == 0) request_begins(id), request_ends(0, id);
+    nap(10000);
+  }
+}
+
+static void *serve_for_ever(void *unused) {
+  for (;;) handle_request(1), nap(1000000);
+  return unused;
+}
+
 int main(int count, char **arguments) {
   mode = arguments[count - 1];
   pthread_t thread;
   sem_init(&wanted, 0, 0), sem_init(&held, 0, 0);
   if (is("mix") || is("storm")) return mix();
+  if (is("idle")) return idle();
+  if (is("headless")) pthread_create(&thread, NULL, serve_for_ever, NULL), pthread_exit(NULL);
   if (is("once")) return handle_request(1), 0;
   if (is("lock") || is("async")) pthread_create(&thread, NULL, is("lock") ? holder : finisher, NULL);
   if (is("seccomp")) confine();
   for (volatile long id = 0;; id++) {
     int is_slow = id % 1000 == 999;
     if (is("hot")) {
-      request_begins(id);
+      request_begins(getppid());
     } else if (is("async")) {
       request_begins(id);
       STAP_PROBE1(server, start, id);

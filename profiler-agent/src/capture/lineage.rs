@@ -108,7 +108,12 @@ pub fn can_list_children() -> bool {
 
 /// Whether any thread of the process has yet to exit.
 pub fn is_running(pid: u32) -> bool {
-    numbered_entries(format!("/proc/{pid}/task")).any(is_alive)
+    live_thread(pid).is_some()
+}
+
+/// The oldest such thread.
+pub fn live_thread(pid: u32) -> Option<u32> {
+    numbered_entries(format!("/proc/{pid}/task")).find(|&tid| is_alive(tid))
 }
 
 /// Whether the thread has yet to pass its exit tracepoint.

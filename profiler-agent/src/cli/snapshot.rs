@@ -85,13 +85,18 @@ impl Snapshot {
         let duration = self.duration.or((!scope.command).then_some(usual));
         let mut signals = StopSignals::listen()?;
         let report = self.output.open()?;
-        if report.format == Format::Branches {
+        let needs_trace = match report.format {
+            Format::Branches => Some("--format branches"),
+            Format::Perf if is_catching => Some("--format perf with --when"),
+            _ => None,
+        };
+        if let Some(what) = needs_trace {
             ensure!(
                 sampling.trace != TraceMode::Off,
-                "--format branches needs hardware trace, and --trace is off"
+                "{what} needs hardware trace, and --trace is off"
             );
             TracePmu::find()
-                .map_err(|error| error.context("--format branches needs hardware trace"))?;
+                .map_err(|error| error.context(format!("{what} needs hardware trace")))?;
             sampling.trace = TraceMode::On;
         }
         super::beside::ask_for_probes(&self.state_dir, &sampling)?;

@@ -14,7 +14,7 @@ use crate::capture::{Sampling, Status, TriggerStatus};
 use crate::profile::{Profile, State};
 
 /// A histogram also has a sum and a count.
-const TRIGGER_SERIES: usize = BUCKETS + 2 + 6;
+const TRIGGER_SERIES: usize = BUCKETS + 2 + 7;
 const LOSS_SERIES: usize = 2;
 
 pub struct Timing {
@@ -105,6 +105,10 @@ impl Timing {
             raise(
                 &self.skipped.with_label_values(&[name, "no_room"]),
                 tally.no_room,
+            );
+            raise(
+                &self.skipped.with_label_values(&[name, "nested"]),
+                tally.nested,
             );
             raise(&self.hits.with_label_values(&[name]), tally.hits);
             raise(&self.disarmed.with_label_values(&[name]), status.disarmed);

@@ -69,7 +69,13 @@ pub fn breakdown(profile: &Profile, keep: impl Fn(State) -> bool) -> Vec<Part<'_
             .function(profile.frames[stack.frames[0] as usize].function)
             .0;
         let (state, callers) = (stack.state, callers(stack));
-        let name = if state == State::Running {
+        let is_probe = |function| {
+            let (name, module) = profile.function(function);
+            module.is_kernel && name.contains("uprobe")
+        };
+        let name = if state == State::Running && profile.functions_of(stack).any(is_probe) {
+            "[probe]"
+        } else if state == State::Running {
             leaf
         } else {
             profile.reason(stack)

@@ -249,6 +249,10 @@ impl<'a> Builder<'a> {
                     tid: task.tid,
                     stack,
                 };
+                if mark.times[0] != 0 {
+                    self.captures
+                        .release_until(strand, mark.times[0].wrapping_add(self.clock_offset));
+                }
                 self.captures.hold(strand, span);
             }
             (Occasion::SlowCall, _, Some(trigger)) => {
@@ -264,7 +268,16 @@ impl<'a> Builder<'a> {
                 };
                 self.tracing.sample(&sampled, owner, namer);
                 if let Some(listener) = &mut self.samples {
-                    listener.sample(&sampled, &mut namer.images, &namer.kernel);
+                    // Its period is the call's duration, which was not spent on this stack.
+                    let sample = &Sample {
+                        period: 0,
+                        ..*sample
+                    };
+                    listener.sample(
+                        &Sampled { sample, ..sampled },
+                        &mut namer.images,
+                        &namer.kernel,
+                    );
                 }
             }
             _ => self.waits.stack(sample, occasion, mark, stack, namer),

@@ -13,9 +13,8 @@ use crate::record::{Mark, Sample};
 
 /// A strand keeps its last so many samples and waits.
 const MAX_STRAND_SPANS: usize = 1 << 14;
-/// Past this many in all, each keeps only a few.
+/// Past this many in all, the strand with the most loses half.
 const MAX_SPANS: usize = 1 << 16;
-const MIN_STRAND_SPANS: usize = 16;
 
 /// A thread or a goroutine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,6 +44,15 @@ struct Held {
     lacks_until: u64,
 }
 
+impl Held {
+    /// Drops the oldest `count` spans, and returns that.
+    fn forget(&mut self, count: usize) -> usize {
+        let last = self.spans.drain(..count).next_back();
+        self.lacks_until = last.map_or(self.lacks_until, |last| end(&last));
+        count
+    }
+}
+
 struct Caught {
     trigger: Arc<str>,
     ended_at: SystemTime,
@@ -56,6 +64,8 @@ struct Caught {
     forgotten_ns: u64,
     /// For a goroutine, the frame that stands for the time in which no thread ran it.
     parked: Option<Span>,
+    /// Whether it may have had time off the CPU that is in no wait.
+    may_lack_waits: bool,
 }
 
 #[derive(Default)]
@@ -72,16 +82,22 @@ impl Captures {
         let held = self.strands.entry(strand).or_default();
         held.spans.push_back(span);
         self.spans += 1;
-        let most = if self.spans > MAX_SPANS {
-            MIN_STRAND_SPANS
-        } else {
-            MAX_STRAND_SPANS
-        };
-        if held.spans.len() > most
-            && let Some(oldest) = held.spans.pop_front()
+        if held.spans.len() > MAX_STRAND_SPANS {
+            self.spans -= held.forget(1);
+        } else if self.spans > MAX_SPANS
+            && let Some(largest) = self
+                .strands
+                .values_mut()
+                .max_by_key(|held| held.spans.len())
         {
-            held.lacks_until = end(&oldest);
-            self.spans -= 1;
+            self.spans -= largest.forget(largest.spans.len().div_ceil(2));
+        }
+    }
+
+    /// Drops what a strand did before `time`.
+    pub fn release_until(&mut self, strand: Strand, time: u64) {
+        if let Some(held) = self.strands.get_mut(&strand) {
+            self.spans -= held.forget(held.spans.partition_point(|span| end(span) < time));
         }
     }
 
@@ -159,6 +175,7 @@ impl Captures {
                 .collect(),
             forgotten_ns: held.map_or(0, |held| held.lacks_until.min(last).saturating_sub(first)),
             call,
+            may_lack_waits: parked.is_some() || mark.state != 0,
             parked,
         });
     }
@@ -230,17 +247,13 @@ impl Caught {
         let mut add = |stack: &Stack, period| {
             *profile.stacks.entry(stack.clone()).or_default() += Weight { samples: 1, period }
         };
-        if let Some(parked) = parked {
-            let sampled = samples
+        let sampled = samples.iter().map(|sample| sample.period).sum::<u64>();
+        let margin = samples.first().map_or(0, |sample| sample.period);
+        if self.may_lack_waits && running > sampled + margin {
+            parked
                 .iter()
-                .map(|sample| sample.period)
-                .sum::<u64>()
-                .min(running);
-            let margin = samples.first().map_or(0, |sample| sample.period);
-            if running > sampled + margin {
-                add(&parked.stack, running - sampled);
-                running = sampled;
-            }
+                .for_each(|parked| add(&parked.stack, running - sampled));
+            running = sampled;
         }
         waits.iter().for_each(|wait| add(&wait.stack, wait.period));
         samples

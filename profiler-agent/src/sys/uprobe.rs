@@ -28,9 +28,10 @@ struct LinkCreate {
 pub struct Uprobe(#[expect(dead_code, reason = "it holds the event")] OwnedFd);
 
 impl Uprobe {
-    /// Probes the instruction at `offset` of `file`. `semaphore` is the offset of a counter, or 0.
+    /// Probes the instruction at `offset` of `file` in the process of a thread, until that ends.
+    /// `semaphore` is the offset of a counter, or 0.
     pub fn attach(
-        pid: u32,
+        tid: u32,
         (file, offset, semaphore): (&File, u64, u32),
         program: BorrowedFd<'_>,
         cookie: u64,
@@ -47,7 +48,7 @@ impl Uprobe {
         (attr.config1, attr.config2) = (path.as_ptr().expose_provenance() as u64, offset);
         let flags = PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: the path that `attr` points to outlives the call, and the event is not inherited.
-        let event = checked(unsafe { perf_event_open(&mut attr, pid as i32, -1, -1, flags) })?;
+        let event = checked(unsafe { perf_event_open(&mut attr, tid as i32, -1, -1, flags) })?;
         // SAFETY: the descriptor is new, so nothing else owns it.
         let event = unsafe { OwnedFd::from_raw_fd(event) };
         let link = LinkCreate {

@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 use tests::generator::layout::{self, Sampling, Spacing};
 use tests::generator::pt::Options;
 use tests::{host, rig};
-use xtask::perfetto::{PYTHON, folder};
+use xtask::perfetto::folder;
+use xtask::setup::PYTHON;
 
 use crate::calls::nested;
 

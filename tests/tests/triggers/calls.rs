@@ -25,11 +25,11 @@ servers! {
     computing: "compute", "handle_request", "--unwind kernel", "on CPU", "rebuild_index < handle_request";
     waiting_on_a_lock: "lock", "handle_request", "--unwind kernel", "blocked", "take_lock < handle_request";
     with_stacks_unwound_by_the_agent: "lock", "handle_request", "--unwind agent", "blocked", "futex, in";
-    recursion: "recurse", "descend", "", "on CPU", "rebuild_index < descend";
     under_seccomp: "seccomp", "handle_request", "", "on CPU", "rebuild_index";
     after_longjmp: "jump", "handle_request", "", "on CPU", "rebuild_index";
     after_threads_died_inside: "die", "handle_request", "", "on CPU", "rebuild_index";
     through_an_indirect_tail_call: "tail", "dispatch", "", "on CPU", "rebuild_index";
+    after_the_main_thread_has_ended: "headless", "handle_request", "", "on CPU", "rebuild_index";
     a_system_call: "compute", "syscall:clock_nanosleep", "", "blocked", "clock_nanosleep, in";
     a_pair_by_thread: "compute", "parse..parse", "", "blocked", "clock_nanosleep, in";
     a_pair_by_argument: "async", "request_begins@1..request_ends@2", "", "on CPU", "rebuild_index";
@@ -140,5 +140,19 @@ fn a_process_that_starts_later_is_probed_and_a_bystander_is_not() -> Result<()> 
     // The kernel maps this into a process at its first breakpoint.
     let maps = std::fs::read_to_string(format!("/proc/{}/maps", bystander.pid()))?;
     assert!(!maps.contains("[uprobes"), "{maps}");
+    Ok(())
+}
+
+#[test]
+fn of_a_recursion_only_the_outermost_call_is_captured() -> Result<()> {
+    if require_sampling() {
+        let caught = catch("descend > 2ms", "", &server()?, "recurse")?;
+        caught.blames("on CPU", "rebuild_index < descend");
+        assert!(
+            caught.report.contains("  in descend < main <"),
+            "{}",
+            caught.report
+        );
+    }
     Ok(())
 }

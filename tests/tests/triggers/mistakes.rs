@@ -71,14 +71,12 @@ fn without_a_slow_call_the_longest_is_given_and_no_file_is_written() -> Result<(
 
 #[test]
 fn a_function_that_is_called_too_often_is_disarmed() -> Result<()> {
-    if require_sampling() {
+    for rule in ["request_begins > 100s", "syscall:getppid > 100s"]
+        .into_iter()
+        .filter(|_| require_sampling())
+    {
         let mut snapshot = command("snapshot --trace off --probe-budget 1 --when");
-        let text = error(
-            snapshot
-                .args(["request_begins > 100s", "--"])
-                .arg(server()?)
-                .arg("hot"),
-        )?;
+        let text = error(snapshot.args([rule, "--"]).arg(server()?).arg("hot"))?;
         assert!(
             text.contains("is disarmed") && text.contains("--probe-budget"),
             "{text}"
@@ -93,9 +91,29 @@ fn flags_that_do_not_fit_are_named() -> Result<()> {
         ("--event page-faults", "another --event"),
         ("--when f>3ms", "two triggers for `f`"),
         ("--count 0", "--count"),
+        ("--format perf -o /dev/null", "needs hardware trace"),
     ] {
         let text = error(&mut when("f > 2ms", &format!("{arguments} -- true")))?;
         assert!(text.contains(cause), "{text}");
+    }
+    Ok(())
+}
+
+#[test]
+fn waits_between_requests_cost_nothing() -> Result<()> {
+    if require_sampling() {
+        let mut snapshot =
+            command("snapshot --trace off --probe-budget 1 --duration 1500ms --when");
+        let text = error(
+            snapshot
+                .args(["request_begins@1..request_ends@2 > 1s", "--"])
+                .arg(server()?)
+                .arg("idle"),
+        )?;
+        assert!(
+            text.contains("the longest of") && !text.contains("disarmed"),
+            "{text}"
+        );
     }
     Ok(())
 }

@@ -33,6 +33,7 @@ const EXPLAIN_AFTER: Duration = Duration::from_secs(3);
 enum News {
     /// A process of the scope may map files that have not been looked at.
     Look(u32),
+    /// Its main thread has ended.
     Exit(u32),
     /// A call of this trigger will return to an address.
     TailCall(u32, usize, u64),
@@ -197,7 +198,7 @@ impl Armer {
             for news in first.into_iter().chain(news.try_iter().take(256)) {
                 match news {
                     News::Look(pid) => self.probes.look(pid),
-                    News::Exit(pid) => self.probes.forget(pid),
+                    News::Exit(pid) => self.probes.check(pid),
                     News::TailCall(pid, slot, address) => {
                         _ = self.probes.follow(pid, slot, address)
                     }
@@ -224,7 +225,10 @@ impl Armer {
     fn check_budgets(&mut self, elapsed: Duration) {
         let statuses = self.timing.statuses();
         for (slot, (budget, rule)) in self.budgets.iter_mut().zip(&self.rules).enumerate() {
-            match budget.check(statuses[slot].tally.hits, elapsed) {
+            let tally = &statuses[slot].tally;
+            // A system call is timed without a trap, for a quarter of a hit.
+            let syscalls = syscall(rule).map_or(0, |_| tally.buckets.iter().sum());
+            match budget.check(tally.hits + syscalls / 4, elapsed) {
                 Verdict::Unchanged => {}
                 Verdict::Disarm(reason) => {
                     log::warn!("the trigger `{}` is disarmed: {reason}", rule.name());

@@ -34,6 +34,8 @@ struct Attached {
 
 #[derive(Default)]
 struct Process {
+    /// The thread that its probes are attached through. They go when it ends.
+    thread: u32,
     /// The devices and inodes that have been looked at.
     seen: HashSet<((u32, u32), u64)>,
     attached: Vec<Attached>,
@@ -72,18 +74,23 @@ impl Probes {
         if self.program.is_none() || pid == std::process::id() {
             return;
         }
-        let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-        let process = self.processes.entry(pid).or_default();
-        process.drop_changed();
+        self.processes.entry(pid).or_default();
+        self.check(pid);
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        let thread = process.thread;
+        let maps = std::fs::read(format!("/proc/{thread}/maps")).unwrap_or_default();
         let is_new =
             |mmap: &Mmap<'_>| mmap.inode != 0 && process.seen.insert((mmap.device, mmap.inode));
         for mmap in mappings(&maps).filter(is_new).collect::<Vec<_>>() {
-            self.probe_file(pid, &image_of(pid, &mmap));
+            self.probe_file(pid, &image_of(thread, &mmap));
         }
     }
 
     /// Probes a program that the process has yet to run.
     pub fn prepare(&mut self, pid: u32, program: &Path) {
+        self.processes.entry(pid).or_default().thread = pid;
         if let Ok(file) = File::open(program) {
             self.probe_file(pid, &Image::of_file(file, program));
         }
@@ -101,24 +108,39 @@ impl Probes {
             .sites
             .first()?
             .key;
-        let maps = std::fs::read(format!("/proc/{pid}/maps")).ok()?;
+        let maps = std::fs::read(format!("/proc/{}/maps", process.thread)).ok()?;
         let mmap = mappings(&maps).find(|mmap| address.wrapping_sub(mmap.start) < mmap.len)?;
-        let image = image_of(pid, &mmap);
+        let image = image_of(process.thread, &mmap);
         let content = Content::of(image.file()?)?;
         let site = probe::after_call(&image, address - mmap.start + mmap.offset, key).ok()?;
         self.add(pid, slot, &image, content, vec![site])
     }
 
-    pub fn forget(&mut self, pid: u32) {
-        self.processes.remove(&pid);
+    /// Drops the probes of a process that is gone and of files that were overwritten, and moves those
+    /// of a thread that has ended to another.
+    pub fn check(&mut self, pid: u32) {
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
+        process.drop_changed();
+        if lineage::is_alive(process.thread) {
+            return;
+        }
+        let Some(thread) = lineage::live_thread(pid) else {
+            self.processes.remove(&pid);
+            return;
+        };
+        process.thread = thread;
+        for mut attached in std::mem::take(&mut process.attached) {
+            attached.probes.clear();
+            self.keep(pid, attached);
+        }
     }
 
-    /// Drops the probes of processes that are gone, and of files that were overwritten.
     pub fn sweep(&mut self) {
-        self.processes.retain(|&pid, process| {
-            process.drop_changed();
-            lineage::is_alive(pid)
-        });
+        for pid in Vec::from_iter(self.processes.keys().copied()) {
+            self.check(pid);
+        }
     }
 
     pub fn disarm(&mut self, slot: usize) {
@@ -220,9 +242,10 @@ impl Probes {
     fn keep(&mut self, pid: u32, mut attached: Attached) {
         let slot = attached.slot;
         if !self.is_resting[slot] {
-            match self.attach(pid, &attached) {
+            let thread = self.processes.entry(pid).or_default().thread;
+            match self.attach(thread, &attached) {
                 Ok(probes) => (attached.probes, self.has_attached[slot]) = (probes, true),
-                Err(_) if !lineage::is_alive(pid) => {}
+                Err(_) if !lineage::is_alive(thread) => {}
                 Err(error) => {
                     let failure = format!(
                         "cannot probe `{}` in process {pid}: {error:#}",
@@ -243,7 +266,7 @@ impl Probes {
     }
 
     /// All of the sites, or none.
-    fn attach(&self, pid: u32, attached: &Attached) -> Result<Vec<Uprobe>> {
+    fn attach(&self, thread: u32, attached: &Attached) -> Result<Vec<Uprobe>> {
         let Attached {
             slot,
             file,
@@ -274,7 +297,7 @@ impl Probes {
             let semaphore = place[0].semaphore.unwrap_or(0).try_into()?;
             let cookie = bytemuck::cast(cookie(*slot, place));
             let probe = Uprobe::attach(
-                pid,
+                thread,
                 (file, place[0].offset, semaphore),
                 program.as_fd(),
                 cookie,
@@ -302,9 +325,9 @@ impl Process {
 }
 
 /// Its symbols are dropped with it: they are needed once.
-fn image_of(pid: u32, mmap: &Mmap<'_>) -> Rc<Image> {
+fn image_of(tid: u32, mmap: &Mmap<'_>) -> Rc<Image> {
     let at = MappedAt {
-        tid: pid,
+        tid,
         range: mmap.start..mmap.start + mmap.len,
     };
     Images::new(Source::Live).resolve(&FileKey::of(mmap), &at)

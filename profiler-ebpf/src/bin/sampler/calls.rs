@@ -15,6 +15,7 @@ use profiler_ebpf::trigger::{MAX_TRIGGERS, Tally};
 use crate::maps::settings;
 use crate::record::note;
 use crate::registers::{ARCH, GOROUTINE, Registers};
+use crate::requests;
 use crate::task::Current;
 
 #[map]
@@ -49,7 +50,9 @@ pub struct Strand {
     /// The depth of the outermost probed function that it is in, or 0.
     pub depth: u64,
     /// A bit for each trigger whose pair or system call it is in.
-    pub spans: u32,
+    pub spans: u16,
+    /// Not zero once it has passed a point of a request.
+    pub serves_requests: u16,
     /// The trigger that it entered last, which pays for its waits.
     pub trigger: u16,
     /// Whether the agent holds samples or waits of it.
@@ -81,14 +84,17 @@ pub fn strand(pid: u32, id: u64) -> Option<&'static mut Strand> {
 }
 
 /// The current strand and its last trigger, if it is inside a probed call. A record is to follow.
+/// `needed_since` may be set to a time before which no earlier record of it is of use.
 #[inline(always)]
-pub fn recorded_strand(task: &Current) -> Option<(u64, u32)> {
+pub fn recorded_strand(task: &Current, needed_since: &mut u64) -> Option<(u64, u32)> {
     let mut id = task.tid().into();
     let found = match strand(task.pid(), id) {
+        Some(found) if found.spans != 0 => Some(found),
         // A jump out of the call has passed no probe.
-        Some(found) => Some(found).filter(|found| {
-            found.spans != 0 || thread_depth(Registers::current().get(ARCH.sp)) >= found.depth
-        }),
+        Some(found) if found.depth != 0 => Some(found)
+            .filter(|found| thread_depth(Registers::current().get(ARCH.sp)) >= found.depth),
+        Some(found) => Some(found)
+            .filter(|found| requests::are_open(task.pid(), found.trigger.into(), needed_since)),
         None if settings()?.has_goroutines != 0 => {
             id = Registers::current().get(GOROUTINE);
             // The register may hold anything, and an address is never as small as a thread ID.
@@ -100,12 +106,13 @@ pub fn recorded_strand(task: &Current) -> Option<(u64, u32)> {
     Some((id, found.trigger.into()))
 }
 
-/// Puts the strand `id` inside a call.
+/// Puts the strand `id` inside a call, which may be a request that any thread can end.
 #[inline(always)]
-pub fn enter(id: u64, call: &CallKey) {
-    let span = u32::from(call.depth == 0) << (call.trigger % 32);
+pub fn enter(id: u64, call: &CallKey, is_request: bool) {
+    let span = u16::from(call.depth == 0 && !is_request) << (call.trigger % 16);
     if let Some(strand) = strand(call.pid, id) {
         strand.spans |= span;
+        strand.serves_requests |= u16::from(is_request);
         if call.depth != 0 && strand.depth.wrapping_sub(1) >= call.depth {
             strand.depth = call.depth;
         }
@@ -114,6 +121,7 @@ pub fn enter(id: u64, call: &CallKey) {
         let strand = Strand {
             depth: call.depth,
             spans: span,
+            serves_requests: is_request.into(),
             trigger: call.trigger as u16,
             is_recorded: 0,
         };
@@ -128,11 +136,11 @@ pub fn leave(context: *mut c_void, call: &CallKey) {
         return;
     };
     if call.depth == 0 {
-        strand.spans &= !(1 << (call.trigger % 32));
+        strand.spans &= !(1 << (call.trigger % 16));
     } else if call.depth <= strand.depth {
         strand.depth = 0;
     }
-    if strand.spans == 0 && strand.depth == 0 {
+    if strand.spans == 0 && strand.depth == 0 && strand.serves_requests == 0 {
         forget(context, call.pid, call.id, strand);
     }
 }

@@ -3,6 +3,11 @@
 
 #![no_std]
 #![no_main]
+#![feature(core_intrinsics)]
+#![allow(
+    internal_features,
+    reason = "`core` has no atomic addition for this target"
+)]
 #![allow(unsafe_code, reason = "every helper call and map access is unsafe")]
 
 mod calls;
@@ -11,6 +16,7 @@ mod object;
 mod probe;
 mod record;
 mod registers;
+mod requests;
 mod runtime;
 mod sample;
 mod task;

@@ -7,6 +7,7 @@ use core::ffi::c_void;
 use core::num::NonZeroU64;
 
 use aya_ebpf::EbpfContext;
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
@@ -19,6 +20,7 @@ use crate::calls::{self, CALLS, Call, CallKey, tally, thread_depth};
 use crate::maps::{Cpu, Workspace, settings};
 use crate::record::{Record, note, now, programs, wake_agent};
 use crate::registers::{ARCH, GOROUTINE, LINK, Registers};
+use crate::requests;
 use crate::task::{Current, is_in_scope};
 use crate::unwind::UserMemory;
 
@@ -28,6 +30,8 @@ const TAIL_CALLS: Rate = Rate::new(200, 64);
 const ADDRESS: u64 = (1 << 48) - 1;
 /// Marks the return address of a call that is jumping back to its entry.
 const REENTERS: u64 = 1 << 63;
+/// How old a call can be, for its inner calls to be left to it.
+const RECENT_NS: u64 = 1_000_000_000;
 /// The depth under which the table of calls notes a return address that has a probe.
 const PROBED_CALLER: u64 = 2;
 
@@ -66,9 +70,8 @@ fn probe<const UNWINDS: bool>(context: *mut c_void) -> Option<u32> {
         key.id
     };
     if has(Site::ENTRY) && has(Site::RETURN | Site::TAIL_CALL) {
-        start(&key, strand, return_address);
-    }
-    // Until the agent has probed where a tail call returns, the call ends at the jump.
+        start(&key, return_address, false);
+    } // Until the agent has probed where a tail call returns, the call ends at the jump.
     let caller = CallKey {
         id: return_address,
         depth: PROBED_CALLER,
@@ -81,19 +84,27 @@ fn probe<const UNWINDS: bool>(context: *mut c_void) -> Option<u32> {
         begin(&caller, 0);
     }
     if jumps_away || has(Site::END | Site::AFTER_CALL | Site::RETURN) {
+        if is_by_argument {
+            requests::count(&key, -1);
+        }
         if let Some(duration) = end(&key, return_address, time) {
-            capture::<UNWINDS>(context, &task, slot, strand, time, duration);
+            capture::<UNWINDS>(
+                context,
+                &task,
+                (slot, is_by_argument),
+                strand,
+                time,
+                duration,
+            );
         }
         if !is_by_argument {
             calls::leave(context, &key);
         } else if is_in_scope() {
-            // Any part of a request may be the work of a thread that passes one of its points, so
-            // such a thread stays inside.
-            calls::enter(strand, &key);
+            calls::enter(strand, &key, true);
         }
     }
     if has(Site::ENTRY | Site::BEGIN) && !has(Site::RETURN | Site::TAIL_CALL) {
-        start(&key, strand, return_address);
+        start(&key, return_address, is_by_argument);
     }
     if has(Site::REENTRY) {
         // SAFETY: entries are preallocated, and only its strand uses this one.
@@ -103,7 +114,7 @@ fn probe<const UNWINDS: bool>(context: *mut c_void) -> Option<u32> {
 }
 
 #[inline(never)]
-fn start(key: &CallKey, strand: u64, return_address: u64) {
+fn start(key: &CallKey, return_address: u64, is_request: bool) {
     if let Some(call) = CALLS.get_ptr_mut(key)
         // SAFETY: entries are preallocated, and only its strand marks one.
         && let call = unsafe { &mut *call }
@@ -111,7 +122,12 @@ fn start(key: &CallKey, strand: u64, return_address: u64) {
     {
         call.return_address = return_address;
     } else if is_in_scope() {
-        calls::enter(strand, key);
+        let mut strand = key.id;
+        if is_request {
+            requests::count(key, 1);
+            strand = bpf_get_current_pid_tgid() & u64::from(u32::MAX);
+        }
+        calls::enter(strand, key, is_request);
         begin(key, return_address);
     }
 }
@@ -198,17 +214,36 @@ fn end(key: &CallKey, return_address: u64, time: u64) -> Option<NonZeroU64> {
     if duration <= trigger.threshold_ns {
         return None;
     }
+    if is_nested(key, time) {
+        tally.nested += 1;
+        return None;
+    }
     let due = trigger.captures.take(trigger.capture_due_ns, time);
     tally.rate_limited += u64::from(due.is_none());
     trigger.capture_due_ns = due?;
     NonZeroU64::new(duration)
 }
 
+/// Whether an outer call of the same function is under way. One that was jumped out of has an entry
+/// too, so it must be recent and, where that can be seen, still have its return address.
+#[inline(always)]
+fn is_nested(key: &CallKey, time: u64) -> bool {
+    let depth = calls::strand(key.pid, key.id).map_or(0, |strand| strand.depth);
+    // SAFETY: the value is used at once.
+    let outer = unsafe { CALLS.get(CallKey { depth, ..*key }) };
+    outer.is_some_and(|outer| {
+        let is_on_stack = || UserMemory.read(!depth) == Some(outer.return_address & ADDRESS);
+        (1..key.depth).contains(&depth)
+            && time < outer.start_ns + RECENT_NS
+            && (!ARCH.call_pushes || key.id > u32::MAX.into() || is_on_stack())
+    })
+}
+
 #[inline(always)]
 fn capture<const UNWINDS: bool>(
     context: *mut c_void,
     task: &Current,
-    slot: u32,
+    (slot, is_request): (u32, bool),
     strand: u64,
     time: u64,
     duration: NonZeroU64,
@@ -219,6 +254,7 @@ fn capture<const UNWINDS: bool>(
         let annotation = record.annotation();
         (annotation.period, annotation.mark.times[0]) = (duration.get(), time);
         (annotation.mark.trigger, annotation.mark.strand) = (slot as u8, strand);
+        annotation.mark.state = is_request.into();
         is_written = record.finish_marked::<UNWINDS>(cpu, true);
     }
     let tally = tally(slot)?;
@@ -251,7 +287,7 @@ pub fn on_syscall(context: RawTracePointContext) -> u32 {
     if let Some(key) = timed_syscall(context.arg::<u64>(1) as i32)
         && Registers::current().syscall() >= 0
     {
-        start(&key, key.id, 0);
+        start(&key, 0, false);
     }
     0
 }
@@ -264,7 +300,7 @@ fn syscall_end<const UNWINDS: bool>(context: *mut c_void) -> Option<u32> {
     let key = timed_syscall(Registers::current().syscall())?;
     let time = now();
     if let Some(duration) = end(&key, 0, time) {
-        capture::<UNWINDS>(context, &task, key.trigger, key.id, time, duration);
+        capture::<UNWINDS>(context, &task, (key.trigger, false), key.id, time, duration);
     }
     calls::leave(context, &key);
     None

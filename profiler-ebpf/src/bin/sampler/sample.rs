@@ -49,9 +49,11 @@ fn sample<const UNWINDS: bool>(context: *mut c_void) -> Option<u32> {
 #[inline(always)]
 fn fast_sample<const UNWINDS: bool>(context: *mut c_void) -> Option<u32> {
     let task = Current::get()?;
-    let (strand, _) = calls::recorded_strand(&task)?;
+    let mut needed_since = 0;
+    let (strand, _) = calls::recorded_strand(&task, &mut needed_since)?;
     let mut record = begin(context, &task, Occasion::InCall)?;
-    record.annotation().mark.strand = strand;
+    let mark = &mut record.annotation().mark;
+    (mark.strand, mark.times[0]) = (strand, needed_since);
     record.finish_marked::<UNWINDS>(Cpu::current()?, false);
     None
 }

@@ -120,7 +120,7 @@ fn begin<const UNWINDS: bool>(
     }
     let mut strand = 0;
     if settings.has_triggers != 0
-        && let Some((id, trigger)) = calls::recorded_strand(task)
+        && let Some((id, trigger)) = calls::recorded_strand(task, &mut 0)
     {
         strand = id;
         calls::tally(trigger)?.hits += HITS_PER_WAIT;
@@ -129,6 +129,10 @@ fn begin<const UNWINDS: bool>(
     if strand == 0 && !(is_profiled && is_in_scope()) {
         return None;
     }
+    #[expect(
+        clippy::needless_borrows_for_generic_args,
+        reason = "a copy would be on the stack"
+    )]
     let Some(thread) = thread(address).or_else(|| {
         WAITS.insert(address, &NEW_THREAD, 0).ok()?;
         thread(address)
