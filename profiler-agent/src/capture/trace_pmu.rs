@@ -12,6 +12,7 @@ use crate::record::TraceUnit;
 use crate::sys::{PerfEvent, Ring};
 
 const DEVICES: &str = "/sys/bus/event_source/devices";
+const CPUS: &str = "/sys/devices/system/cpu";
 const INTEL_PT: &str = "intel_pt";
 const CS_ETM: &str = "cs_etm";
 
@@ -29,6 +30,8 @@ pub struct TracePmu {
     config: u64,
     /// CoreSight's unit of each CPU that has one. Intel PT lists none.
     pub(super) units: Vec<TraceUnit>,
+    /// The CPUs that have a TRBE, which the kernel prefers to any other sink.
+    pub(super) trbes: Vec<u32>,
     /// Whether the trace has timestamps.
     pub(super) is_timed: bool,
 }
@@ -61,6 +64,7 @@ impl TracePmu {
                 | folder.option("tsc")?
                 | PtTiming::get().config,
             units: Vec::new(),
+            trbes: Vec::new(),
             is_timed: true,
         })
     }
@@ -80,6 +84,7 @@ impl TracePmu {
         };
         let cpus =
             aya::util::online_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
+        let trbes = usable_trbes(folder, Path::new(CPUS), &cpus)?;
         let (mut units, mut is_timed) = (Vec::new(), true);
         for cpu in cpus {
             let folder = Folder(folder.0.join(format!("cpu{cpu}")));
@@ -117,6 +122,7 @@ impl TracePmu {
             kind: folder.number("type")?,
             config,
             units,
+            trbes,
             is_timed,
         })
     }
@@ -156,6 +162,38 @@ impl TracePmu {
     }
 }
 
+/// Those of `cpus` that have a TRBE. It fails if one of them cannot fill an overwrite buffer.
+fn usable_trbes(pmu: &Folder, cpu_folders: &Path, cpus: &[u32]) -> Result<Vec<u32>> {
+    let mut trbes = cpus.to_vec();
+    trbes.retain(|cpu| pmu.0.join(format!("sinks/trbe{cpu}")).exists());
+    for cpu in &trbes {
+        let folder = Folder(cpu_folders.join(format!("cpu{cpu}")));
+        if let Some((core, errata)) = trbe_errata(folder.number("regs/identification/midr_el1")?) {
+            bail!(
+                "CPU {cpu} is a {core}, whose TRBE the kernel cannot restart in an overwrite buffer (Arm errata {errata})"
+            );
+        }
+    }
+    Ok(trbes)
+}
+
+/// The name and the errata of a core whose TRBE overwrites trace in fill mode and writes out of
+/// range, as arch/arm64/kernel/cpu_errata.c lists them. The workarounds need each start at a page
+/// boundary, which an overwrite buffer does not give, so the driver would warn and fail each time.
+fn trbe_errata(midr: u32) -> Option<(&'static str, &'static str)> {
+    const OF_N2: &str = "2139208 and 2253138";
+    const OF_A710: &str = "2119858 and 2224489";
+    let (implementer, part) = (midr >> 24, midr >> 4 & 0xfff);
+    let revision = (midr >> 20 & 0xf, midr & 0xf);
+    match (implementer, part) {
+        (0x41, 0xd49) => Some(("Neoverse N2", OF_N2)),
+        (0x6d, 0xd49) => Some(("Cobalt 100", OF_N2)),
+        (0x41, 0xd47) => Some(("Cortex-A710", OF_A710)),
+        (0x41, 0xd48) if revision <= (2, 0) => Some(("Cortex-X2", OF_A710)),
+        _ => None,
+    }
+}
+
 /// A folder of sysfs.
 struct Folder(PathBuf);
 
@@ -184,5 +222,39 @@ impl Folder {
             let lowest = text.strip_prefix("config:")?.split('-').next()?;
             1u64.checked_shl(lowest.parse().ok()?)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_core_with_trbe_errata_is_refused_only_if_that_is_its_sink() -> Result<()> {
+        for (midr, refused) in [
+            (0x410f_d493_u32, Some("Neoverse N2")),
+            (0x6d0f_d490, Some("Cobalt 100")),
+            (0x412f_d471, Some("Cortex-A710")),
+            (0x412f_d480, Some("Cortex-X2")),
+            (0x412f_d481, None),
+            (0x410f_d4f0, None),
+        ] {
+            let root = tempfile::tempdir()?;
+            let (pmu, root) = (Folder(root.path().into()), root.path());
+            let registers = root.join("cpu1/regs/identification");
+            fs::create_dir_all(&registers)?;
+            fs::write(registers.join("midr_el1"), format!("{midr:#018x}\n"))?;
+            fs::create_dir(root.join("sinks"))?;
+            fs::write(root.join("sinks/tmc_etr0"), "")?;
+            assert!(usable_trbes(&pmu, root, &[0, 1])?.is_empty());
+
+            fs::write(root.join("sinks/trbe1"), "")?;
+            let found = usable_trbes(&pmu, root, &[0, 1]);
+            match refused {
+                Some(core) => assert!(found.unwrap_err().to_string().contains(core)),
+                None => assert_eq!(found?, [1]),
+            }
+        }
+        Ok(())
     }
 }

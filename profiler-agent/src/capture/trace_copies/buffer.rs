@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use perf_event_open_sys::bindings as abi;
 use profiler_ebpf::cpu::Word;
 use rustix::time::{ClockId, clock_gettime};
@@ -27,7 +27,8 @@ pub struct Buffer {
     events: Events,
     pub unit: TraceUnit,
     /// Whether its sink is known to be its own: only a TRBE writes raw trace.
-    pub is_raw: bool,
+    is_raw: bool,
+    has_trbe: bool,
     /// The newest fragments since the last copy.
     fragments: VecDeque<AuxFragment>,
     /// The perf time of the last start, once a record has said that it happened.
@@ -63,6 +64,7 @@ impl Buffer {
             events,
             unit,
             is_raw: false,
+            has_trbe: pmu.trbes.contains(&unit.cpu),
             fragments: VecDeque::new(),
             since: None,
             first_thread: None,
@@ -71,6 +73,11 @@ impl Buffer {
 
     pub fn clock(&self) -> Option<TscClock> {
         clock_of(&self.ring)
+    }
+
+    /// Whether its sink is its own, or is expected to turn out so at the first stop.
+    pub fn seems_alone(&self) -> bool {
+        self.is_raw || self.has_trbe
     }
 
     /// Whether it may write to the same sink. Before Linux 6.12 the kernel does not say.
@@ -86,6 +93,13 @@ impl Buffer {
         (self.since, self.first_thread) = (None, None);
         self.ring.event().enable().context("starting cs_etm")?;
         self.read_records();
+        // The driver reports a failed start in this way alone.
+        let is_refusal = |it: &AuxFragment| it.size == 0 && it.is_truncated();
+        ensure!(
+            !self.fragments.iter().any(is_refusal),
+            "the kernel could not start CoreSight on CPU {}: another tracer may hold its sink",
+            self.unit.cpu
+        );
         let on_cpu = now.checked_sub(program.cpu_word(self.unit.cpu, Word::SwitchedInNs));
         let switched_in = (self.since.zip(on_cpu)).map(|(time, on_cpu)| switched_in(time, on_cpu));
         self.unit.last_thread = self.first_thread.zip(switched_in);

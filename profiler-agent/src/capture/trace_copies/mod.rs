@@ -136,20 +136,27 @@ impl Copier {
 
     fn snapshot(
         &mut self,
-        first: usize,
+        wanted: usize,
         cause: Cause,
         program: &Program,
         copies: &mut Vec<TraceCopy>,
     ) -> Result<()> {
         let began = Instant::now();
-        self.cpus[first].buffer.stop()?;
-        // A shared sink hands the trace of all its CPUs to the last that stops.
-        let mut stopped = vec![first];
-        for index in (0..self.cpus.len()).filter(|&index| index != first) {
-            if (self.cpus[first].buffer).may_share_sink(&self.cpus[index].buffer) {
+        // A shared sink hands the trace of all its CPUs to the last that stops. That must be the
+        // wanted one, or the others would overwrite its trace while they wait to be stopped.
+        let stops_last = !self.cpus[wanted].buffer.seems_alone();
+        if !stops_last {
+            self.cpus[wanted].buffer.stop()?;
+        }
+        let mut stopped = vec![wanted];
+        for index in (0..self.cpus.len()).filter(|&index| index != wanted) {
+            if (self.cpus[wanted].buffer).may_share_sink(&self.cpus[index].buffer) {
                 self.cpus[index].buffer.stop()?;
                 stopped.push(index);
             }
+        }
+        if stops_last {
+            self.cpus[wanted].buffer.stop()?;
         }
         let taken = stopped
             .iter()

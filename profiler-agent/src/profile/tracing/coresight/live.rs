@@ -1,6 +1,6 @@
 //! Decodes the copies of live CoreSight trace.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use perf_event_open_sys::bindings as abi;
@@ -17,6 +17,9 @@ use crate::trace::etm::{Queue, Transcript, Turn};
 
 /// A TRBE flags each wrap of an overwrite buffer as a collision, so that is no loss.
 const LOSSES: u32 = abi::PERF_AUX_FLAG_TRUNCATED | abi::PERF_AUX_FLAG_PARTIAL;
+
+/// The bit of TRCCONFIGR that is set where the kernel runs at EL2.
+const VMID_OPTION: u32 = 1 << 15;
 
 /// Some live CoreSight trace of a thread in the scope, and of no other.
 pub struct ThreadTrace<'a> {
@@ -42,16 +45,41 @@ pub struct Snapshot<'a> {
     units: Units,
     admissions: &'a Admissions,
     processes: &'a Processes,
+    /// The threads that the copy shows running a virtual machine.
+    vcpus: BTreeSet<u32>,
 }
 
 impl<'a> Snapshot<'a> {
     pub fn new(copy: &'a TraceCopy, admissions: &'a Admissions, processes: &'a Processes) -> Self {
-        Self {
+        let mut snapshot = Self {
             copy,
             units: Units::live(&copy.units),
             admissions,
             processes,
+            vcpus: BTreeSet::new(),
+        };
+        // A core with the kernel's timestamps has FEAT_TRF, which keeps guests out of the trace.
+        if copy.clock.is_none() && copy.units.iter().any(|it| it.configr & VMID_OPTION != 0) {
+            snapshot.vcpus = snapshot.threads_at_el1();
         }
+        snapshot
+    }
+
+    /// Under a kernel at EL2, only a guest runs at EL1. Its programs have the host thread's ID too.
+    fn threads_at_el1(&self) -> BTreeSet<u32> {
+        let mut threads = BTreeSet::new();
+        for (fragment, bytes) in &self.copy.fragments {
+            let Some(mut queue) = self.queue(fragment) else {
+                continue;
+            };
+            queue.snapshot(bytes, bytes.len() as u64, |turn| {
+                if turn.context().is_some_and(|it| it.exception_level == 1) {
+                    let last = || Some(self.unit(&turn, fragment)?.last_thread?.0);
+                    threads.extend(turn.thread().filter(|&tid| tid != 0).or_else(last));
+                }
+            });
+        }
+        threads
     }
 
     /// Credits the trace of the threads in the scope, and counts the rest.
@@ -160,7 +188,8 @@ impl<'a> Snapshot<'a> {
                 }
             }
             let is_user = turn.context().is_some_and(|it| it.exception_level == 0);
-            let tid = tid.filter(|_| is_user).ok_or(Skip::NoContext);
+            let tid = tid.filter(|tid| is_user && !self.vcpus.contains(tid));
+            let tid = tid.ok_or(Skip::NoContext);
             match tid.and_then(|tid| self.admissions.find(tid, self.copy.since, self.processes)) {
                 Ok((admission, process)) => return Some((turn, unit.cpu, admission, process)),
                 Err(refusal) => cause = refusal,
@@ -181,5 +210,60 @@ impl<'a> Snapshot<'a> {
             });
         // The fixed rule gives two CPUs of a large machine the same ID.
         units.next().filter(|_| units.next().is_none())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The bytes of user-space trace that get as far as the scope's check, where each stay is a
+    /// thread at an exception level.
+    fn checked_bytes(configr: u32, stays: &[(u32, u8)]) -> u64 {
+        // Sync and trace info. Then for each: trace on, an address with a context, and an atom.
+        let mut bytes = [&[0; 11][..], &[0x80, 0x01, 0x00]].concat();
+        for &(tid, level) in stays {
+            bytes.extend([0x04, 0x85, 0, 8, 0, 0, 0, 0, 0, 0, 0xf0 | level]);
+            bytes.extend([tid.to_le_bytes(); 2].as_flattened());
+            bytes.push(0xf7);
+        }
+        let size = bytes.len() as u64;
+        let fragment = AuxFragment {
+            end: size,
+            size,
+            flags: u64::from(AuxFragment::RAW) << 8,
+            time: 1,
+            cpu: Some(0),
+            task: None,
+        };
+        let unit = TraceUnit {
+            idr: [0, 0x400, 4 << 10 | 4 << 5, 0],
+            configr,
+            ..TraceUnit::default()
+        };
+        let copy = TraceCopy {
+            cpu: 0,
+            units: vec![unit],
+            since: 0,
+            clock: None,
+            is_triggered: false,
+            fragments: vec![(fragment, bytes.clone())],
+        };
+        let (admissions, processes) = (Admissions::default(), Processes::new(false));
+        let snapshot = Snapshot::new(&copy, &admissions, &processes);
+        let mut queue = snapshot.queue(&fragment).unwrap();
+        let outcome = queue.snapshot(&bytes, size, |turn| {
+            snapshot.admit(turn, &fragment);
+        });
+        outcome.skipped_bytes(Skip::NotSampled)
+    }
+
+    #[test]
+    fn a_thread_that_shows_a_guest_loses_all_its_trace_in_the_copy() {
+        let (at_el1, at_el2) = (1 << 6, 1 << 7 | VMID_OPTION);
+        let entering = [(7, 0), (7, 1), (7, 0)];
+        assert_eq!(checked_bytes(at_el2, &entering), 0);
+        assert!(checked_bytes(at_el1, &entering) > 0);
+        assert!(checked_bytes(at_el2, &[(8, 0), (7, 1), (7, 0)]) > 0);
     }
 }
