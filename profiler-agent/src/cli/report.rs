@@ -116,7 +116,7 @@ impl Report {
         super::spe::warn_of_losses(totals);
         match self.format {
             Format::Branches if totals.trace_bytes == 0 => {
-                log::warn!("there is no hardware trace, so there are no branches")
+                log::warn!("no hardware trace was read, so there are no branches")
             }
             Format::Folded | Format::Svg if profile.stacks.is_empty() => {
                 log::warn!("there are no samples, so there are no stacks")
