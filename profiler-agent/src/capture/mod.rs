@@ -36,7 +36,7 @@ pub use branches::Lbr;
 pub use counts::Counts;
 pub use event::SampledEvent;
 pub use kernel_support::check_kernel_unwinding;
-pub use lineage::can_list_children;
+pub use lineage::{can_list_children, in_initial_namespace, named_processes};
 pub use privileges::check_privileges;
 pub use pt_timing::PtTiming;
 pub use reader::Stopper;

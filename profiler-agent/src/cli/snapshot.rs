@@ -112,6 +112,7 @@ impl Snapshot {
                 progress_bar(duration, if is_catching { "slow calls" } else { "samples" })
             });
         let store = Store::new(capture.tables()?)?;
+        crate::runtime::register_running(&scope, &store);
         let (stream, stopper) = capture.stream(if is_catching { ARMING_TICK } else { TICK })?;
         let (catch, caught) = Catch::new(&sampling.triggers, self.count.unwrap_or(1));
         let catch = is_catching.then_some(catch);

@@ -280,7 +280,14 @@ impl<'a> Builder<'a> {
                     );
                 }
             }
-            _ => self.waits.stack(sample, occasion, mark, stack, namer),
+            _ => {
+                self.waits.stack(sample, occasion, mark, stack, namer);
+                if occasion == Occasion::WaitBegins
+                    && let Some(late) = namer.late_stack(sample, &user, owner)
+                {
+                    self.waits.improve(&mark, late, namer);
+                }
+            }
         }
     }
 

@@ -20,6 +20,16 @@ struct Open {
     span: Span,
     mark: Mark,
     strand: Option<Strand>,
+    /// A fuller stack, which is right if the wait lasts until this starts.
+    late: Option<Span>,
+}
+
+impl Open {
+    fn lasted_until(&mut self, time: u64) {
+        if let Some(late) = self.late.take_if(|late| late.start <= time) {
+            self.span.stack = late.stack;
+        }
+    }
 }
 
 pub struct Waits {
@@ -65,7 +75,23 @@ impl Waits {
         if occasion == Occasion::WaitBegins {
             self.threads.insert(span.tid, mark.thread);
             let strand = Strand::of(sample, &mark);
-            self.open.insert(mark.thread, Open { span, mark, strand });
+            self.open.insert(
+                mark.thread,
+                Open {
+                    span,
+                    mark,
+                    strand,
+                    late: None,
+                },
+            );
+        }
+    }
+
+    /// Takes a stack that was read after the wait of `mark` began.
+    pub fn improve(&mut self, mark: &Mark, mut late: Span, namer: &Namer) {
+        drop_own_frames(&mut late.stack, &namer.profile);
+        if let Some(open) = self.open.get_mut(&mark.thread) {
+            open.late = Some(late);
         }
     }
 
@@ -75,6 +101,7 @@ impl Waits {
             return;
         };
         self.threads.remove(&open.span.tid);
+        open.lasted_until(time);
         open.span.start = time.saturating_sub(mark.times.iter().sum());
         let mut had = open.span.period;
         for part in parts(&open.span, &open.mark, mark.times, namer) {
@@ -116,6 +143,7 @@ impl Waits {
             .values_mut()
             .filter(|open| open.mark.is_profiled != 0)
         {
+            open.lasted_until(now);
             let from = open.span.start + open.span.period;
             let mut times = [0; 3];
             times[usize::from(open.mark.state) % 3] = now.saturating_sub(from);
@@ -134,7 +162,9 @@ impl Waits {
 
     /// The stacks that outlast the current profile.
     pub fn held(&mut self) -> impl Iterator<Item = &mut Span> {
-        self.open.values_mut().map(|open| &mut open.span)
+        self.open
+            .values_mut()
+            .flat_map(|open| std::iter::once(&mut open.span).chain(&mut open.late))
     }
 }
 

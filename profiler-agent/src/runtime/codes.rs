@@ -22,7 +22,7 @@ pub struct Code {
     facts: u64,
     texts: [Vec<u8>; TEXTS],
     /// Filled in by its first sample, which knows its runtime and its process.
-    function: OnceCell<Option<(&'static dyn Runtime, Function)>>,
+    function: OnceCell<(&'static dyn Runtime, Function)>,
 }
 
 /// A frame: its code, and where it is in that.
@@ -31,7 +31,7 @@ pub type Position = (Rc<Code>, u32);
 impl Code {
     /// Its function, and the line at `position`.
     pub fn at(&self, position: u32) -> Option<(&Function, u32)> {
-        let (runtime, function) = self.function.get()?.as_ref()?;
+        let (runtime, function) = self.function.get()?;
         Some((function, runtime.line(self.facts, &self.texts, position)))
     }
 
@@ -71,6 +71,11 @@ impl Codes {
         }
     }
 
+    /// The secret that keys depend on.
+    pub fn seed(&self) -> u64 {
+        self.store.get(SEED)
+    }
+
     /// Several CPUs may send the same pieces at once, and any may give up half way.
     pub fn add(&mut self, piece: &Piece) {
         if self.get(piece.key).is_some() {
@@ -79,12 +84,13 @@ impl Codes {
         if self.partial.len() >= MAX_PARTIAL && !self.partial.contains_key(&piece.key) {
             self.partial.clear();
         }
+        let seed = self.seed();
         let partial = self.partial.entry(piece.key).or_default();
         if partial.next != piece.index || usize::from(piece.text) >= TEXTS {
             return;
         }
         if piece.index == 0 {
-            (partial.facts, partial.hash) = (piece.facts, piece.first_hash(self.store.get(SEED)));
+            (partial.facts, partial.hash) = (piece.facts, piece.first_hash(seed));
         }
         (partial.next, partial.hash) = (piece.index.wrapping_add(1), piece.add_to(partial.hash));
         let text = &mut partial.texts[usize::from(piece.text)];
@@ -133,11 +139,9 @@ impl Codes {
                 failure = Some(Outcome::NameLost);
                 continue;
             };
-            let function = || Some((runtime, runtime.function(code.facts, &code.texts, source)?));
-            match code.function.get_or_init(function) {
-                Some((_, function)) if function.is_hidden => {}
-                Some(_) => named.push(Place::Runtime((Rc::clone(&code), frame.position))),
-                None => failure = Some(Outcome::Unreadable),
+            let function = || (runtime, runtime.function(code.facts, &code.texts, source));
+            if !code.function.get_or_init(function).1.is_hidden {
+                named.push(Place::Runtime((code, frame.position)));
             }
         }
         failure.map_or(Ok(named), Err)

@@ -8,7 +8,9 @@ mod loops;
 mod place;
 mod processes;
 mod python;
+mod running;
 mod source;
+mod waiting;
 
 use std::ops::Range;
 use std::rc::{Rc, Weak};
@@ -20,6 +22,7 @@ use profiler_ebpf::runtime::{self as shared, Frame, Kind, Piece, TEXTS};
 pub use codes::{Code, Position};
 pub use place::Place;
 pub use processes::check_kernel;
+pub use running::register_running;
 
 use crate::image::{Image, Images};
 use crate::process::Mapping;
@@ -33,17 +36,19 @@ const RUNTIMES: &[&dyn Runtime] = &[&python::Python];
 
 /// The part of a runtime that runs in the agent.
 trait Runtime {
+    /// How the names of its usual files begin, after any `lib`.
+    fn file_stem(&self) -> &'static str;
+
     /// The interpreter in `image`, if it has one. This is asked of every sampled file, so no is cheap.
     fn recognize(&self, image: &Image) -> Option<Interpreter>;
 
-    /// Makes sense of what eBPF sent about a piece of code, unless too much of it is missing.
-    /// `source` reads a file of the process.
+    /// Makes sense of what eBPF sent about a piece of code. `source` reads a file of the process.
     fn function(
         &self,
         facts: u64,
         texts: &[Vec<u8>; TEXTS],
         source: &mut dyn FnMut(&[u8]) -> Option<Vec<u8>>,
-    ) -> Option<Function>;
+    ) -> Function;
 
     /// The line of a frame in that code, or 0.
     fn line(&self, facts: u64, texts: &[Vec<u8>; TEXTS], position: u32) -> u32;
@@ -153,6 +158,8 @@ pub struct Runtimes {
     codes: Codes,
     /// The refusals that the log has told of.
     explained: Vec<(String, &'static str)>,
+    /// The entry that the last sample lacked, if that is why it had no frames.
+    missed: Option<shared::Entry>,
 }
 
 impl Runtimes {
@@ -163,6 +170,7 @@ impl Runtimes {
             registry: Registry::new(store.clone()),
             codes: Codes::new(store),
             explained: Vec::new(),
+            missed: None,
         }
     }
 
@@ -179,6 +187,7 @@ impl Runtimes {
         user: &Unwound<'_>,
         images: &mut Images,
     ) -> Option<Result<Mixed, Outcome>> {
+        self.missed = None;
         let (stack, tid) = (&sample.user_stack, sample.task.tid);
         let global_pid = stack.loaded.map(|(key, _)| (key >> 32) as u32);
         let on_stack = user.frames.iter().filter_map(|frame| frame.1);
@@ -196,10 +205,7 @@ impl Runtimes {
         };
 
         let (runtime, interpreter) = &*loaded.recognized;
-        let entry = interpreter
-            .support
-            .ok()
-            .and_then(|support| Some(processes::entry(&support, loaded.bias()?)));
+        let entry = loaded.entry();
         let registered = entry.zip(global_pid).map(|(entry, global_pid)| {
             self.registry
                 .insert(global_pid, &entry, stack.rest.is_some())
@@ -223,6 +229,7 @@ impl Runtimes {
             .runtime
             .filter(|(header, _)| entry.is_some_and(|entry| entry.identity == header.identity));
         let Some((header, bytes)) = walked else {
+            self.missed = entry.filter(|_| is_interpreting);
             return is_interpreting.then_some(Err(Outcome::NewProcess));
         };
         let is_cut = match bytemuck::checked::try_cast(header.end) {
@@ -240,6 +247,11 @@ impl Runtimes {
             |path: &[u8]| source::read(path, (sample, user.process), &loaded.image, images);
         let named = self.codes.name(places, *runtime, &mut source);
         Some(named.map(|frames| Mixed { frames, is_cut }))
+    }
+
+    /// If the last sample came too early for eBPF, reads the frames that its thread `tid` has now.
+    pub fn walk_missed(&mut self, tid: u32) -> Option<(shared::Header, Vec<Frame>)> {
+        waiting::walk(tid, &self.missed.take()?, &mut self.codes)
     }
 
     fn explain(&mut self, title: &str, reason: &'static str) {
@@ -275,6 +287,13 @@ impl Runtimes {
 }
 
 impl Loaded<'_> {
+    fn entry(&self) -> Option<shared::Entry> {
+        Some(processes::entry(
+            &self.recognized.1.support.ok()?,
+            self.bias()?,
+        ))
+    }
+
     /// What the process adds to ELF addresses. A mapping's first page may hold another segment's end.
     fn bias(&self) -> Option<u64> {
         let (elf, mapping) = (self.image.elf()?, self.mapping);

@@ -77,7 +77,10 @@ impl Registry {
 
     fn prepare(&self) -> bool {
         let offset = thread_pointer_offset().inspect_err(|error| log::debug!("{error:#}"));
-        self.store.set(SEED, RandomState::new().hash_one(()));
+        // Keys that were sent before this registry was made depend on it.
+        if self.store.get(SEED) == 0 {
+            self.store.set(SEED, RandomState::new().hash_one(()));
+        }
         offset.is_ok_and(|offset| {
             self.store.set(THREAD_POINTER, offset.into());
             true

@@ -9,6 +9,7 @@ mod loader;
 mod perf_event;
 mod ring;
 mod shared;
+mod thread;
 mod uprobe;
 
 pub use handle::{inode_generation, open_cgroup};
@@ -17,6 +18,7 @@ pub use loader::ebpf_loader;
 pub use perf_event::PerfEvent;
 pub use ring::Ring;
 pub use shared::SharedMemory;
+pub use thread::robust_list;
 pub use uprobe::Uprobe;
 
 /// Turns the C convention, -1 and `errno`, into a `Result`.

@@ -1,6 +1,8 @@
 //! Python's frames, against the stacks that the interpreter itself reports.
 
+mod first;
 mod known;
+mod names;
 mod outputs;
 
 use std::path::PathBuf;

@@ -1,10 +1,14 @@
 //! Adds the frames of language runtimes to a profile.
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 use profiler_ebpf::runtime::Piece;
+use rustix::time::{ClockId, clock_gettime};
 
+use super::Namer;
 use crate::image::{Images, Module};
-use crate::profile::{Frame, Function, Profile};
+use crate::profile::{Frame, Function, Profile, Span};
 use crate::record::Sample;
 use crate::runtime::{Code, Outcome, Place, Runtimes};
 use crate::unwind::{Store, Unwound};
@@ -83,6 +87,34 @@ impl Interpreted {
         let frame = profile.frames.insert_full(frame).0 as u32;
         self.frames.insert((code.key, position), frame);
         Some(frame)
+    }
+}
+
+impl Namer {
+    /// If the sample that was just named came too early for its runtime's frames, names it again with
+    /// those that its thread has now. They are right if it has not run by the start of the span.
+    pub fn late_stack(
+        &mut self,
+        sample: &Sample<'_>,
+        user: &Unwound<'_>,
+        owner: u32,
+    ) -> Option<Span> {
+        let tid = sample.task.tid;
+        let (header, frames) = self.interpreted.runtimes.walk_missed(tid)?;
+        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).ok()?;
+        let delay = (now.as_nanos() as u64).checked_sub(sample.monotonic_ns?)?;
+        let mut again = *sample;
+        again.user_stack.runtime = Some((header, bytemuck::cast_slice(&frames)));
+        // The sample has been counted.
+        let counts = self.profile.totals.interpreted;
+        let stack = self.stack(&again, user, owner);
+        self.profile.totals.interpreted = counts;
+        Some(Span {
+            start: sample.time + delay,
+            period: 0,
+            tid,
+            stack,
+        })
     }
 }
 

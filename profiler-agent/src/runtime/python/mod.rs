@@ -1,5 +1,6 @@
 //! CPython.
 
+mod expressions;
 mod layouts;
 mod lines;
 mod recognize;
@@ -15,6 +16,10 @@ use crate::text::printable;
 pub struct Python;
 
 impl Runtime for Python {
+    fn file_stem(&self) -> &'static str {
+        "python"
+    }
+
     fn recognize(&self, image: &Image) -> Option<Interpreter> {
         recognize::interpreter(image)
     }
@@ -24,28 +29,31 @@ impl Runtime for Python {
         facts: u64,
         [name, file, _]: &[Vec<u8>; TEXTS],
         source: &mut dyn FnMut(&[u8]) -> Option<Vec<u8>>,
-    ) -> Option<Function> {
+    ) -> Function {
         let facts: Facts = bytemuck::cast(facts);
-        let (mut name, file) = (utf8(name, facts.name_width)?, utf8(file, facts.file_width)?);
-        if name.is_empty() {
-            return None;
-        }
+        let (mut name, file) = (known(name, facts.name_width), known(file, facts.file_width));
         if facts.minor < FIRST_WITH_QUALIFIED_NAMES && name != b"<module>" {
             let qualified =
                 source(&file).and_then(|text| scopes::qualify(&text, facts.first_line, &name));
             name = qualified.unwrap_or(name);
         }
-        Some(Function {
+        Function {
             // From 3.13 on, a frame of this code checks what an inlined `__init__` returns.
             is_hidden: file == b"__init__" && name == file,
             name: printable(&name),
-            file: printable(if file.is_empty() { b"<unknown>" } else { &file }),
-        })
+            file: printable(&file),
+        }
     }
 
     fn line(&self, facts: u64, [.., table]: &[Vec<u8>; TEXTS], position: u32) -> u32 {
         lines::line(bytemuck::cast(facts), table, position as i32).unwrap_or(0)
     }
+}
+
+/// A text may be empty or swapped out, and eBPF does not read that of a subclass of `str`.
+fn known(characters: &[u8], width: u8) -> Vec<u8> {
+    let text = utf8(characters, width).filter(|text| !text.is_empty());
+    text.unwrap_or_else(|| b"<unknown>".into())
 }
 
 /// The characters of a `str`, each of `width` bytes, as `os.fsencode` would give them.

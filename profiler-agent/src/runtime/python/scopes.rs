@@ -30,17 +30,21 @@ pub fn qualify(source: &[u8], first_line: u32, name: &[u8]) -> Option<Vec<u8>> {
         );
         let defined = definition(text);
         if statements.line > first_line {
-            let is_there = match name {
-                b"<lambda>" => memchr::memmem::find(text, b"lambda").is_some(),
-                [b'<', ..] => memchr::memmem::find(text, b"for").is_some(),
+            let within = match name {
+                [b'<', ..] => {
+                    let own = defined.map(|(name, separator)| [name, separator].concat());
+                    let line = first_line.checked_sub(line)?;
+                    super::expressions::prefix(text, &own.unwrap_or_default(), line, name)?
+                }
                 // Code begins with its first decorator.
                 _ if text[0] == b'@' => continue,
-                _ => defined.is_some_and(|(defined, _)| defined == name),
+                _ => defined
+                    .filter(|defined| defined.0 == name)
+                    .map(|_| Vec::new())?,
             };
-            let is_there = is_there && (name[0] != b'<' || line <= first_line);
-            let mut qualified: Vec<u8> = scopes.into_iter().flat_map(|scope| scope.1).collect();
-            qualified.extend(name);
-            return (is_there && qualified.len() <= MAX_NAME_BYTES).then_some(qualified);
+            let outer = scopes.into_iter().flat_map(|scope| scope.1);
+            let qualified: Vec<u8> = outer.chain(within).chain(name.iter().copied()).collect();
+            return (qualified.len() <= MAX_NAME_BYTES).then_some(qualified);
         }
         if let Some((name, separator)) = defined {
             scopes.push((indentation, [name, separator].concat()));
@@ -63,8 +67,11 @@ fn definition(statement: &[u8]) -> Option<(&[u8], &'static [u8])> {
             b".<locals>.",
         ),
     };
-    let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_' || !byte.is_ascii();
     Some((rest.split(|byte| !is_in_name(byte)).next()?, separator))
+}
+
+pub fn is_in_name(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || *byte == b'_' || !byte.is_ascii()
 }
 
 /// Logical lines, which go on through brackets, strings and backslashes.
@@ -106,7 +113,7 @@ fn escape_len(text: &[u8]) -> usize {
 }
 
 /// That of the literal at the start of `text`. Even in a raw one, a backslash hides a quote.
-fn string_len(text: &[u8]) -> usize {
+pub fn string_len(text: &[u8]) -> usize {
     let quote = &text[..if text.starts_with(&[text[0]; 3]) {
         3
     } else {
@@ -181,6 +188,8 @@ def free(a=\
             source[at] = *random.choice(b"\"'\\(#\n\t").unwrap();
             let qualified = qualify(&source, random.u32(..18), b"inner");
             assert!(qualified.is_none_or(|name| name.ends_with(b"inner")));
+            let qualified = qualify(&source, random.u32(..18), b"<listcomp>");
+            assert!(qualified.is_none_or(|name| name.ends_with(b"<listcomp>")));
         }
     }
 }
