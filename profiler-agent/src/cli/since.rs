@@ -21,6 +21,8 @@ use crate::unwind::Store;
 const RECORDED: Millis = 61_000;
 /// The agent is only ever asked for its last minute or so.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// For a request that takes no work. An agent that is stopped or frozen still has its socket.
+const SIGN_OF_LIFE: Duration = Duration::from_secs(3);
 /// The machine has other work, and what each thread has merged must be merged again.
 const THREADS: usize = 4;
 const MAX_VALUE: usize = 6000;
@@ -108,15 +110,22 @@ struct Agent<'a> {
 }
 
 impl Agent<'_> {
-    /// Files are merged here, so that a long range costs the agent nothing.
+    /// Files are merged here, so that the agent does none of the work of a long range.
     fn gather(&self, query: &Query, is_recent: bool) -> Result<Answer> {
-        let is_running = Client::connect(self.state_dir)?.is_some();
-        let mut answer = match is_running && is_recent {
+        let answers = || -> Result<bool> {
+            let sign = Client::connect(self.state_dir)?.map(sign_of_life);
+            if let Some(Err(error)) = &sign {
+                log::warn!("{error:#}, so only its files are read, which lack its last seconds");
+            }
+            Ok(matches!(sign, Some(Ok(()))))
+        };
+        let is_from_memory = is_recent && answers()?;
+        let mut answer = match is_from_memory {
             true => Answer::default(),
             false => query.of_files(self.state_dir)?,
         };
         let is_whole = (answer.coverage.bounds()).is_some_and(|all| all.end >= query.range.end);
-        if is_running && !is_whole {
+        if is_from_memory || !is_recent && !is_whole && answers()? {
             let rest = self.ask(query.range, "pprof", answer.last_window);
             match rest.and_then(|rest| answer.add_pprof(&rest.body, query)) {
                 Err(error) if !is_recent => log::warn!("the last seconds are left out: {error:#}"),
@@ -127,16 +136,20 @@ impl Agent<'_> {
     }
 
     fn timeline(&self, range: Period) -> Result<(Vec<u8>, Coverage)> {
-        let timeline = self.ask(range, "perfetto", 0);
+        let alive = self.connect().and_then(sign_of_life);
+        let timeline = alive.and_then(|()| self.ask(range, "perfetto", 0));
         let timeline = timeline.context("only a running agent has a timeline")?;
         let coverage = serde_json::from_str(timeline.header("x-coverage").unwrap_or("{}"))?;
         Ok((timeline.body, coverage))
     }
 
-    fn ask(&self, range: Period, format: &str, after: u64) -> Result<crate::state::Response> {
+    fn connect(&self) -> Result<Client> {
         let client = Client::connect(self.state_dir)?;
-        let client =
-            client.with_context(|| format!("none runs in {}", self.state_dir.display()))?;
+        client.with_context(|| format!("none runs in {}", self.state_dir.display()))
+    }
+
+    fn ask(&self, range: Period, format: &str, after: u64) -> Result<crate::state::Response> {
+        let client = self.connect()?;
         let mut query = form_urlencoded::Serializer::new(String::new());
         for (key, time) in [("since", range.start), ("until", range.end)] {
             query.append_pair(key, &Timestamp::from_millisecond(time)?.to_string());
@@ -148,6 +161,12 @@ impl Agent<'_> {
         let path = format!("/api/profile?{}", query.finish());
         client.patience(PATIENCE)?.request("GET", &path)?.success()
     }
+}
+
+/// Any status will do: an agent that has fallen behind still has its flight recorder.
+fn sign_of_life(client: Client) -> Result<()> {
+    let response = client.patience(SIGN_OF_LIFE)?.request("GET", "/healthz");
+    response.map(drop)
 }
 
 /// A scope as the history takes it. That knows no parents, so `--pid` adds the children that run now.

@@ -212,6 +212,23 @@ fn setting_the_clock_loses_nothing() -> Result<()> {
 }
 
 #[test]
+fn a_restart_neither_ends_nor_renews_the_trial_of_the_clock() -> Result<()> {
+    const YEAR: u32 = 31_536_000;
+    let folder = tempdir()?;
+    store(folder.path(), Settings::default(), busy(0, 30))?;
+    for (from, to, is_kept) in [(0, 30, true), (30, 3000, true), (3000, 4300, false)] {
+        store(
+            folder.path(),
+            Settings::default(),
+            idle(YEAR + from, YEAR + to),
+        )?;
+        let first = Listing::read(folder.path())?.windows[0];
+        assert_eq!(first.period.start == EPOCH, is_kept, "until {to}");
+    }
+    Ok(())
+}
+
+#[test]
 fn events_are_never_added_up() -> Result<()> {
     let folder = tempdir()?;
     let cycles = random_profile(&mut Rng::with_seed(2), "cycles", 9);

@@ -33,6 +33,25 @@ struct Run {
     measure: Option<Measure>,
 }
 
+/// Whether the time can be trusted, going by the windows so far.
+#[derive(Default)]
+struct Clock {
+    /// The end of the last window.
+    last: Option<Millis>,
+    /// How much longer it is on trial.
+    trial: Millis,
+}
+
+impl Clock {
+    fn pass(&mut self, window: Period) {
+        let before = self.last.replace(window.end).unwrap_or(window.start);
+        self.trial = match window.start - before > CLOCK_STEP {
+            true => CLOCK_TRIAL,
+            false => self.trial - window.length(),
+        };
+    }
+}
+
 pub struct Writer {
     state_dir: PathBuf,
     settings: Arc<Mutex<Settings>>,
@@ -40,8 +59,7 @@ pub struct Writer {
     shelf: Shelf,
     captures: Captures,
     run: Run,
-    /// The end of the last window, and how much longer the clock is on trial.
-    clock: (Option<Millis>, Millis),
+    clock: Clock,
     /// A full disk is reported once.
     is_failing: bool,
 }
@@ -55,7 +73,10 @@ impl Writer {
     ) -> Self {
         let folders = [layout::WINDOWS, layout::SUMS];
         let mut shelf = Shelf::new(&state_dir, &folders, health.window_bytes.clone());
+        let mut clock = Clock::default();
         for window in &listing.windows {
+            // A trial outlasts a restart.
+            clock.pass(window.period);
             shelf.adopt(window.number, window.period.end, window.path());
         }
         // A sum goes with the first of its windows.
@@ -69,7 +90,7 @@ impl Writer {
             health,
             shelf,
             run: Run::default(),
-            clock: (listing.windows.last().map(|last| last.period.end), 0),
+            clock,
             is_failing: false,
         }
     }
@@ -162,14 +183,9 @@ impl Writer {
     }
 
     fn expire(&mut self, now: Period, settings: &Settings) {
-        let (last, trial) = &mut self.clock;
         let retention = Millis::try_from(settings.retention.as_millis()).unwrap_or(Millis::MAX);
-        let before = last.replace(now.end).unwrap_or(now.start);
-        *trial = match now.start - before > CLOCK_STEP {
-            true => CLOCK_TRIAL,
-            false => *trial - now.length(),
-        };
-        if *trial <= 0 || retention == 0 {
+        self.clock.pass(now);
+        if self.clock.trial <= 0 || retention == 0 {
             self.shelf.expire(now.end.saturating_sub(retention));
         }
     }

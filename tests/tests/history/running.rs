@@ -142,7 +142,7 @@ fn requests_need_the_token_and_must_make_sense() -> Result<()> {
     Ok(())
 }
 
-/// One agent is killed, and the other cannot write.
+/// One agent is stopped and then killed, and the other cannot write.
 #[test]
 fn a_crash_or_a_failing_disk_loses_only_the_open_window() -> Result<()> {
     if !require_sampling() {
@@ -163,6 +163,11 @@ fn a_crash_or_a_failing_disk_loses_only_the_open_window() -> Result<()> {
             .get("/api/profile?since=10s&format=folded")?
             .contains("renamed")
     );
+
+    killed.process.signal(Signal::STOP)?;
+    let frozen = snapshot(&killed.state_dir, "--since 1m --format folded")?;
+    assert!(frozen.log.contains("only its files"), "{}", frozen.log);
+    assert!(frozen.text().contains("renamed"));
 
     killed.process.signal(Signal::KILL)?;
     killed.process.0.wait()?;
