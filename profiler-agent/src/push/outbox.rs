@@ -38,6 +38,9 @@ struct Queued {
 struct Queue {
     /// Oldest first.
     waiting: VecDeque<Queued>,
+    /// Pyroscope can refuse one series and take the rest. So its failed requests take turns here,
+    /// behind all that is waiting.
+    failed: VecDeque<Queued>,
     bytes: usize,
     /// The profiles that are being sent.
     under_way: u64,
@@ -61,8 +64,20 @@ impl Queued {
 
 impl Queue {
     fn pop(&mut self) -> Option<Queued> {
-        let oldest = self.waiting.pop_front();
-        oldest.inspect(|oldest| self.bytes -= oldest.size())
+        let next = self.waiting.pop_front().or_else(|| self.failed.pop_front());
+        next.inspect(|next| self.bytes -= next.size())
+    }
+
+    /// The list that has the oldest request, and its place there.
+    fn oldest(&mut self) -> Option<(&mut VecDeque<Queued>, usize)> {
+        let failed = self.failed.iter().map(|queued| queued.expires).zip(0..);
+        match (self.waiting.front(), failed.min()) {
+            (first, Some((expires, at))) if first.is_none_or(|first| expires <= first.expires) => {
+                Some((&mut self.failed, at))
+            }
+            (Some(_), _) => Some((&mut self.waiting, 0)),
+            (None, _) => None,
+        }
     }
 }
 
@@ -122,7 +137,8 @@ impl Outbox {
         let patience = deadline.saturating_duration_since(Instant::now());
         let is_busy = |queue: &mut Queue| {
             let is_paused = queue.back_off.max(queue.retry_after) >= Some(deadline);
-            queue.under_way != 0 || !queue.waiting.is_empty() && !is_paused
+            let is_empty = queue.waiting.is_empty() && queue.failed.is_empty();
+            queue.under_way != 0 || !is_empty && !is_paused
         };
         let changed = &self.0.changed;
         drop(changed.wait_timeout_while(self.0.lock(), patience, is_busy));
@@ -182,7 +198,7 @@ impl Shared {
             Outcome::Final { rejected, note } => {
                 self.tally.sent.inc_by(profiles - rejected);
                 self.tally.drop(Cause::Rejected, rejected);
-                queue.failures = 0;
+                (queue.failures, queue.back_off) = (0, None);
                 if !note.is_empty() {
                     self.warn(&mut queue, &note);
                 }
@@ -204,10 +220,11 @@ impl Shared {
                     queue.failures += 1;
                 }
                 queue.bytes += queued.size();
-                let place = queue
-                    .waiting
-                    .partition_point(|at| at.expires < queued.expires);
-                queue.waiting.insert(place, queued);
+                match self.client.protocol {
+                    // Its one thread took the oldest.
+                    Protocol::Otlp => queue.waiting.push_front(queued),
+                    Protocol::Pyroscope => queue.failed.push_back(queued),
+                }
                 self.trim(&mut queue);
             }
         }
@@ -216,16 +233,18 @@ impl Shared {
 
     /// Drops what is too old, and the oldest of what does not fit.
     fn trim(&self, queue: &mut Queue) {
-        while let Some(oldest) = queue.waiting.front() {
+        while let (bytes, Some((list, at))) = (queue.bytes, queue.oldest()) {
+            let oldest = &list[at];
             let (cause, note) = if oldest.expires <= Instant::now() {
                 (Cause::Expired, "profiles are older than retry_for")
-            } else if queue.bytes > self.capacity {
+            } else if bytes > self.capacity {
                 (Cause::QueueFull, "the queue is full")
             } else {
                 return;
             };
             self.tally.drop(cause, oldest.request.profiles);
-            queue.pop();
+            let freed = list.remove(at).map_or(0, |oldest| oldest.size());
+            queue.bytes -= freed;
             self.warn(queue, &format!("{note}; dropping the oldest"));
         }
     }
@@ -247,7 +266,35 @@ fn back_off(failures: u32, random: u32) -> Duration {
 
 #[cfg(test)]
 mod tests {
-    use super::back_off;
+    use super::*;
+
+    #[test]
+    fn the_untried_are_sent_first_and_the_oldest_are_dropped_first() {
+        let now = Instant::now();
+        let queued = |number| Queued {
+            request: Request {
+                query: Vec::new(),
+                body: Vec::new(),
+                plain_size: 0,
+                profiles: number,
+            },
+            expires: now + Duration::from_secs(number),
+        };
+        let queue = || Queue {
+            waiting: [2, 5].map(queued).into(),
+            failed: [4, 1, 3].map(queued).into(),
+            ..Queue::default()
+        };
+        let order = |take: fn(&mut Queue) -> Option<Queued>| {
+            let mut queue = queue();
+            Vec::from_iter(std::iter::from_fn(|| {
+                Some(take(&mut queue)?.request.profiles)
+            }))
+        };
+        assert_eq!(order(Queue::pop), [2, 5, 4, 1, 3]);
+        let by_age = order(|queue| queue.oldest().and_then(|(list, at)| list.remove(at)));
+        assert_eq!(by_age, [1, 2, 3, 4, 5]);
+    }
 
     #[test]
     fn pauses_double_up_to_a_minute_with_jitter() {

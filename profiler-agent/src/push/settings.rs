@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 use ureq::http::Uri;
 
 use super::Protocol;
@@ -75,7 +76,10 @@ impl Settings {
 }
 
 fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    let duration = crate::units::duration(&String::deserialize(input)?);
+    let duration = match Value::deserialize(input)? {
+        Value::String(text) => crate::units::duration(&text),
+        seconds => crate::units::duration(&seconds.to_string()),
+    };
     duration.map_err(D::Error::custom).and_then(|duration| {
         let is_sane = duration <= Duration::from_secs(24 * 60 * 60);
         is_sane
@@ -85,7 +89,18 @@ fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
 }
 
 fn size<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
-    crate::units::bytes(&String::deserialize(input)?).map_err(D::Error::custom)
+    match Value::deserialize(input)? {
+        Value::String(text) => crate::units::bytes(&text).map_err(D::Error::custom),
+        _ => Err(D::Error::custom(
+            "expected a size with its unit, such as \"16M\"",
+        )),
+    }
+}
+
+/// `Uri` takes a port that is out of range for none at all.
+fn has_bad_port(url: &Uri) -> bool {
+    let names_port = url.authority().is_some_and(|at| at.as_str() != at.host());
+    names_port && url.port_u16().is_none_or(|port| port == 0)
 }
 
 fn url<'de, D: Deserializer<'de>>(input: D) -> Result<Uri, D::Error> {
@@ -97,6 +112,7 @@ fn url<'de, D: Deserializer<'de>>(input: D) -> Result<Uri, D::Error> {
         Some(url) if url.authority().is_some_and(|at| at.as_str().contains('@')) => {
             "a URL is logged, so put the user and password in headers_file, as Authorization: Basic"
         }
+        Some(url) if has_bad_port(&url) => "the port must be a number from 1 to 65535",
         Some(url) if url.query().is_some() => "the URL cannot have a query",
         Some(url) => return Ok(url),
     };

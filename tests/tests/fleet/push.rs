@@ -285,6 +285,21 @@ fn pyroscope_gets_a_pprof_for_each_set_of_labels() -> Result<()> {
 }
 
 #[test]
+fn a_throttled_series_holds_up_no_other() -> Result<()> {
+    if !require_python() {
+        return Ok(());
+    }
+    let receiver = Receiver::start("throttle=web")?;
+    let mut pushing = Pushing::start("pyroscope", &receiver, json!({}))?;
+    pushing.add(0..6);
+    pushing.wait_for("sent", "", 6)?;
+    pushing.pusher = None;
+    assert_eq!(pushing.count("sent", ""), 6);
+    assert_eq!(pushing.count("dropped", "shutdown"), 6);
+    Ok(())
+}
+
+#[test]
 fn an_agent_pushes_its_samples_and_logs_no_header() -> Result<()> {
     if !require_python() || !require_sampling() {
         return Ok(());

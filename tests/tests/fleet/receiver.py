@@ -102,6 +102,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if kind == "close":
             self.close_connection = True
             return
+        if kind == "throttle":
+            kind, detail = "429" if f"name={detail}" in self.path else "200", ""
         body = b""
         if kind == "partial":
             response = service.ExportProfilesServiceResponse()
