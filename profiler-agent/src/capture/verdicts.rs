@@ -15,7 +15,7 @@ use aya::maps::MapData;
 use profiler_ebpf::verdict::{self, REQUESTS, Verdict};
 
 use crate::cgroup::Hierarchy;
-use crate::labels::{Directory, Selector, generation};
+use crate::labels::{Directory, Selector};
 use crate::sys::SharedMemory;
 
 /// How long a new cgroup waits for its verdict.
@@ -29,8 +29,6 @@ struct Judge {
     table: SharedMemory,
     hierarchy: Hierarchy,
     cgroups: Directory<u64>,
-    /// That of the settings under which the table was filled.
-    generation: u64,
     evictions: usize,
 }
 
@@ -44,8 +42,7 @@ impl Verdicts {
             selector: selector.clone(),
             table: SharedMemory::map(table.fd(), verdict::WORDS as usize * 8)?,
             hierarchy: hierarchy()?,
-            cgroups: Directory::default(),
-            generation: generation(),
+            cgroups: Directory::under(selector.settings()),
             evictions: 0,
         };
         judge.judge_all();
@@ -86,10 +83,6 @@ impl Judge {
     fn answer(&mut self) -> Result<()> {
         if self.hierarchy.mount().ends_with("unified") {
             check_pods(&self.hierarchy)?;
-        }
-        if std::mem::replace(&mut self.generation, generation()) != self.generation {
-            self.clear();
-            self.judge_all();
         }
         for slot in 0..REQUESTS as usize {
             let request = &self.table.words()[slot];

@@ -49,6 +49,7 @@ impl ScopeArgs {
             labels: Selector {
                 include: self.label,
                 exclude: self.exclude,
+                settings: None,
             },
         }
     }

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use profiler_ebpf::filter::Comm;
 
-use crate::cgroup::Hierarchy;
-use crate::labels::Selector;
+use crate::labels::{Selector, within_hierarchy};
 use crate::profile::Owner;
 use crate::text::printable;
 
@@ -81,11 +80,4 @@ impl Filter {
             })
             && self.labels.admits(cgroup, &owner.labels)
     }
-}
-
-/// A cgroup as `/proc/PID/cgroup` shows it, given that or its folder. It may be gone by now.
-fn within_hierarchy(path: &Path) -> PathBuf {
-    let hierarchy = Hierarchy::find();
-    let inside = hierarchy.and_then(|hierarchy| path.strip_prefix(hierarchy.mount()).ok());
-    Path::new("/").join(inside.unwrap_or(path))
 }

@@ -1,10 +1,12 @@
 //! Works out the labels of a cgroup.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::pods::{self, Member};
 use super::selector::Holds;
 use super::{Depth, Label, Placement, Settings, UNIDENTIFIED, node, pod_label_key};
+use crate::cgroup::Hierarchy;
 use crate::text::printable;
 
 /// The labels of a pod that name its service, best first.
@@ -69,6 +71,15 @@ impl Cgroup {
     pub(super) fn is_identified(&self) -> bool {
         Depth::missing(&self.labels).is_none()
     }
+}
+
+/// A cgroup as `/proc/PID/cgroup` shows it, given that or its folder. It may be gone by now.
+pub fn within_hierarchy(path: &Path) -> PathBuf {
+    let hierarchy = Hierarchy::find();
+    let inside = hierarchy.and_then(|hierarchy| path.strip_prefix(hierarchy.mount()).ok());
+    // Settings that were written for a v2 host mean the same on a hybrid one.
+    let inside = inside.or(path.strip_prefix("/sys/fs/cgroup").ok());
+    Path::new("/").join(inside.unwrap_or(path))
 }
 
 #[derive(Default)]

@@ -3,12 +3,13 @@
 use std::cell::OnceCell;
 use std::hash::Hash;
 use std::os::unix::ffi::OsStringExt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::Cgroup;
 use super::settings::{current, generation};
+use super::{Cgroup, Settings};
 use crate::cgroup::Hierarchy;
 
 const MAX_CACHED: usize = 4096;
@@ -27,10 +28,20 @@ struct Entry {
 pub struct Directory<K> {
     hierarchy: OnceCell<Option<Hierarchy>>,
     entries: HashMap<K, Entry>,
+    /// Without any, it follows those of the process.
+    settings: Option<Arc<Settings>>,
     generation: u64,
 }
 
 impl Directory<u64> {
+    /// One that keeps to `settings`, whatever those of the process become.
+    pub fn under(settings: Arc<Settings>) -> Self {
+        Self {
+            settings: Some(settings),
+            ..Self::default()
+        }
+    }
+
     /// The cgroup that eBPF knows as `id`, unless it was gone when it was first asked for.
     pub fn by_id(&mut self, id: u64) -> Option<&Cgroup> {
         self.get(&id, |hierarchy| {
@@ -53,7 +64,9 @@ impl<K: Clone + Eq + Hash> Directory<K> {
         key: &K,
         path: impl FnOnce(&OnceCell<Option<Hierarchy>>) -> Option<Vec<u8>>,
     ) -> Option<&Cgroup> {
-        if std::mem::replace(&mut self.generation, generation()) != self.generation {
+        if self.settings.is_none()
+            && std::mem::replace(&mut self.generation, generation()) != self.generation
+        {
             self.entries.clear();
         }
         let is_due = |entry: &Entry| entry.next_look.is_some_and(|next| next <= Instant::now());
@@ -63,7 +76,8 @@ impl<K: Clone + Eq + Hash> Directory<K> {
                 self.entries.clear();
             }
             let first_look = old.as_ref().map_or(now, |old| old.first_look);
-            let cgroup = path(&self.hierarchy).map(|path| Cgroup::new(&path, &current()));
+            let settings = self.settings.clone().unwrap_or_else(current);
+            let cgroup = path(&self.hierarchy).map(|path| Cgroup::new(&path, &settings));
             let is_final = cgroup.as_ref().is_some_and(Cgroup::is_identified);
             let pause = ((now - first_look) / 2).clamp(PAUSES.0, PAUSES.1);
             let entry = Entry {

@@ -10,7 +10,7 @@ mod settings;
 
 use std::sync::{Arc, LazyLock};
 
-pub use cgroup::Cgroup;
+pub use cgroup::{Cgroup, within_hierarchy};
 pub use directory::Directory;
 pub use placement::Placement;
 pub use selector::{Selector, Terms};

@@ -2,12 +2,16 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::Result;
 use profiler_ebpf::verdict::Verdict;
 use serde::Deserialize;
 
-use super::{Depth, Label, POD_LABEL, get, pod_label_key};
+use super::{Depth, Label, POD_LABEL, Settings, get, pod_label_key, within_hierarchy};
+
+/// Each is compared with all the others.
+const MAX_TERMS: usize = 64;
 
 /// `KEY=VALUE`, or several with commas between them, all of which must hold. In a value, `*` is any
 /// text. An empty value stands for a label that is not there.
@@ -16,12 +20,14 @@ use super::{Depth, Label, POD_LABEL, get, pod_label_key};
 pub struct Terms(Vec<(String, String)>);
 
 /// The part of a scope that goes by labels.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Selector {
     /// Alternatives. Without any, all is included.
     pub include: Vec<Terms>,
     /// Alternatives, which win.
     pub exclude: Vec<Terms>,
+    /// The settings that give its keys their meaning, if not those of the process.
+    pub settings: Option<Arc<Settings>>,
 }
 
 /// Ordered so that the least of several is their conjunction, and the greatest their disjunction.
@@ -76,6 +82,25 @@ fn matches(pattern: &str, text: &str) -> bool {
     left.is_some()
 }
 
+/// Whether one cgroup could match both patterns for `key`.
+fn can_agree(key: &str, patterns: [&str; 2]) -> bool {
+    let share_start = |[a, b]: [&str; 2]| a.starts_with(b) || b.starts_with(a);
+    let heads = patterns.map(|pattern| Some(pattern.split_once('*')?.0));
+    if key == "cgroup" {
+        // Each stands for those below it too.
+        let [a, b] = patterns.map(|path| format!("{}/", path.trim_end_matches('/')));
+        return share_start([heads[0].unwrap_or(&a), heads[1].unwrap_or(&b)]);
+    }
+    let [a, b] = patterns.map(|pattern| pattern.rsplit('*').next().unwrap_or_default());
+    match heads {
+        [Some(x), Some(y)] => share_start([x, y]) && (a.ends_with(b) || b.ends_with(a)),
+        [None, _] => matches(patterns[1], patterns[0]),
+        [_, None] => matches(patterns[0], patterns[1]),
+    }
+}
+
+const ALTERNATIVES: &str = "for either, repeat the flag or the rule, or give [scope] a list";
+
 impl FromStr for Terms {
     type Err = String;
 
@@ -89,14 +114,36 @@ impl FromStr for Terms {
             if key.ends_with('!') || value.starts_with('~') {
                 return Err("the only test is =, with * for any text; --exclude negates".to_owned());
             }
+            let before_test = value.rsplit_once('=').map(|(before, _)| before.trim_end());
+            if before_test.is_some_and(|before| before.contains(char::is_whitespace)) {
+                return Err(format!(
+                    "a space does not separate terms: for both, write KEY=VALUE,KEY=VALUE; {ALTERNATIVES}"
+                ));
+            }
             // As in PromQL. No name of a pod or a unit has quotes.
-            let value = value.trim_matches(['"', '\'']).to_owned();
+            let mut value = value.trim_matches(['"', '\'']).to_owned();
+            if key == "cgroup" && !value.starts_with('*') {
+                value = within_hierarchy(value.as_ref()).display().to_string();
+            }
             let key = key
                 .strip_prefix(POD_LABEL)
                 .map_or(key.to_owned(), pod_label_key);
             Ok((key, value))
         });
-        terms.collect::<Result<_, _>>().map(Self)
+        let terms = terms.collect::<Result<Vec<_>, _>>()?;
+        if terms.len() > MAX_TERMS {
+            return Err(format!("the limit is {MAX_TERMS} terms; {ALTERNATIVES}"));
+        }
+        for (at, (key, first)) in terms.iter().enumerate() {
+            let mut repeats = terms[at + 1..].iter().filter(|(other, _)| other == key);
+            if let Some((_, second)) = repeats.find(|(_, second)| !can_agree(key, [first, second]))
+            {
+                return Err(format!(
+                    "a comma means both, and nothing has both {key}={first} and {key}={second}; {ALTERNATIVES}"
+                ));
+            }
+        }
+        Ok(Self(terms))
     }
 }
 
@@ -121,9 +168,14 @@ impl Selector {
         self.include.is_empty() && self.exclude.is_empty()
     }
 
-    /// Fails on a key that no cgroup can have under the current settings.
+    /// The settings that give its keys their meaning.
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.clone().unwrap_or_else(super::current)
+    }
+
+    /// Fails on a key that no cgroup can have under those.
     pub fn check(&self) -> Result<()> {
-        super::current().check(self)
+        self.settings().check(self)
     }
 
     /// Whether the tasks of this cgroup are known to be in the scope.
@@ -153,6 +205,7 @@ mod tests {
         let selector = Selector {
             include: parse(include),
             exclude: parse(exclude),
+            settings: None,
         };
         let labels = labels.split(' ').filter_map(|label| label.split_once('='));
         let labels: Vec<Label> = labels.map(|(k, v)| (k.into(), v.into())).collect();
@@ -175,6 +228,17 @@ mod tests {
             ("", "namespace=shop", "unit=a", Keep),
             ("", "cgroup=/a.slice/", "", Excluded),
             ("", "cgroup=/a", "", Keep),
+            ("", "cgroup=a.slice", "", Excluded),
+            ("", "cgroup=/sys/fs/cgroup/a.slice", "", Excluded),
+            ("", "cgroup=/sys/fs/cgroup", "", Excluded),
+            ("", "cgroup=*/b", "", Excluded),
+            (
+                "",
+                "cgroup=a.*,cgroup=/a.slice,cgroup=/a.slice/b",
+                "",
+                Excluded,
+            ),
+            ("", "container=w*,container=*b,container=web", web, Excluded),
             ("", "namespace=x", "unidentified=pod", Unidentified),
             ("", "namespace=x", half, Keep),
             ("", "namespace=x,container=web", half, Keep),
@@ -188,6 +252,25 @@ mod tests {
         }
         for text in ["", "a", "=b", "a=b,c", "a!=b", "a=~b"] {
             assert!(text.parse::<Terms>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn alternatives_in_one_value_are_refused() {
+        for text in [
+            "namespace=vault,namespace=ci",
+            "namespace=vault,pod=a,namespace=ci-*",
+            "pod=a-*,pod=b-*",
+            "pod=*-a,pod=*-b",
+            "cgroup=/a,cgroup=/ab",
+            "namespace=vault namespace=ci",
+            "namespace = vault or pod = ci",
+        ] {
+            let error = text.parse::<Terms>().expect_err(text);
+            assert!(error.contains("repeat the flag"), "{text}: {error}");
+        }
+        for text in ["team=a b", "team=a=b", "a=b, c = d", "a=b,a=b"] {
+            assert!(text.parse::<Terms>().is_ok(), "{text}");
         }
     }
 

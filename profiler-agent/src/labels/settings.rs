@@ -55,15 +55,22 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Fails if `selector` or a rule asks for a key that no cgroup can have.
-    pub fn check(&self, selector: &Selector) -> Result<()> {
+    /// The keys that a cgroup can have, or else the index of a rule that asks for another, and why.
+    pub fn keys(&self) -> Result<Vec<String>, (usize, anyhow::Error)> {
         let mut known: Vec<String> = BUILT_IN.map(|(key, _)| key.into()).into();
         known.extend(self.pod_labels.iter().map(|name| pod_label_key(name)));
-        for rule in &self.rules {
+        for (index, rule) in self.rules.iter().enumerate() {
             let mut keys = rule.condition.iter().flat_map(Terms::keys);
-            keys.try_for_each(|key| check_key("a label rule", key, &known))?;
+            keys.try_for_each(|key| check_key("a label rule", key, &known))
+                .map_err(|error| (index, error))?;
             known.extend(rule.set.keys().cloned());
         }
+        Ok(known)
+    }
+
+    /// Fails if `selector` or a rule asks for a key that no cgroup can have.
+    pub fn check(&self, selector: &Selector) -> Result<()> {
+        let known = self.keys().map_err(|(_, error)| error)?;
         for (flag, all) in [
             ("--label", &selector.include),
             ("--exclude", &selector.exclude),

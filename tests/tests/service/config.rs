@@ -75,6 +75,16 @@ fn a_mistake_gets_its_line_and_a_suggestion() -> Result<()> {
         ("[[trigger]]", 1, "needs a rule"),
         ("[push]\nintervall = '1s'", 2, "did you mean `interval`?"),
         ("[push.otlp]\nurl = 'host:1'", 2, "http://"),
+        ("[push.otlp]\nurl = 'http://127.0.0.1:99999'", 2, "65535"),
+        ("[push.otlp]\nurl = 'http://[::1]:0/a'", 2, "65535"),
+        ("[push]\ninterval = 0", 2, "longer than zero"),
+        ("[push]\nqueue_size = 16", 2, "\"16M\""),
+        ("[scope]\nexclude = 'pod=a,pod=b'", 2, "a list"),
+        (
+            "[[labels.rules]]\nset.a = 'b'\n[[labels.rules]]\nset.c = 'd'\nmatch = 'unt=a'",
+            5,
+            "did you mean unit?",
+        ),
         (
             "[scope]\nexclude = 'namespac=a'",
             2,
@@ -90,6 +100,8 @@ fn a_mistake_gets_its_line_and_a_suggestion() -> Result<()> {
             "{contents}\n{error}"
         );
     }
+    let plain = "[push]\ninterval = 15\ntimeout = 2.5\notlp.url = 'http://[::1]'";
+    output(&mut check(&folder, plain)?)?;
     let error = refusal(&mut check(&folder, b"\n# caf\xe9")?)?;
     assert!(error.contains(":2: this is not UTF-8"), "{error}");
     Ok(())

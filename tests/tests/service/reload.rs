@@ -115,6 +115,40 @@ fn no_sample_is_lost_or_counted_twice() -> Result<()> {
 }
 
 #[test]
+fn an_exclusion_holds_while_its_rule_is_renamed() -> Result<()> {
+    if !require_sampling() {
+        return Ok(());
+    }
+    let (folder, target) = (tempfile::tempdir()?, twin('a')?);
+    let file = folder.path().join("a.toml");
+    let configure = |key: &str, cgroup: &str, more: &str| {
+        let settings = format!(
+            "[sampling]\nfrequency = 997\n[scope]\npid = {}\nexclude = '{key}=yes'\n{more}\n\
+             [[labels.rules]]\nmatch = 'cgroup={cgroup}'\nset.{key} = 'yes'",
+            target.pid()
+        );
+        write(&file, settings, 0o600)
+    };
+    let agent = Server::start(command("run --config").arg(configure("secret", "/", "")?))?;
+    for (key, more, answer) in [
+        ("private", "", "reloaded"),
+        ("hidden", "cgroup = 'no/such'", "level=error"),
+        ("secret", "", "reloaded"),
+    ] {
+        configure(key, "/", more)?;
+        let line = reload(&agent)?;
+        assert!(line.contains(answer), "{line}");
+        grows(&agent, "samples_filtered_total", "exclude")?;
+    }
+    assert_eq!(agent.scrape()?.sum("samples_kept_total", ""), 0.0);
+
+    // A change of the rules alone reaches the filter too.
+    configure("secret", "/no/such", "")?;
+    reload(&agent)?;
+    grows(&agent, "function_cpu_seconds_total", "a_inner")
+}
+
+#[test]
 fn label_rules_and_exporters_are_reloaded() -> Result<()> {
     if !require_sampling() {
         return Ok(());

@@ -102,7 +102,6 @@ impl Agent {
             },
             Err(error) => error,
         };
-        labels::configure(self.settings.labels.clone());
         self.reloads.refused(&error);
         Ok(())
     }
@@ -130,8 +129,6 @@ impl Agent {
         if new.push != old.push {
             change.feed = Some(self.exporters.start(&new.push)?);
         }
-        // A scope by label is resolved as its capture opens.
-        labels::configure(new.labels.clone());
         if !new.plan.is_like(&old.plan) {
             let (plan, loan) = (new.plan.clone(), self.neighbours.borrow_trace().await);
             change.capture = Some((spawn_blocking(move || Opened::new(&plan)).await??, loan));
@@ -140,12 +137,16 @@ impl Agent {
     }
 
     async fn apply(&mut self, settings: Settings, change: Change) -> Result<()> {
+        let relabel = || labels::configure(settings.labels.clone());
         if let Some(((opened, metrics), _loan)) = change.capture {
             self.neighbours.follow(opened.control.clone());
             // The new capture's samples wait in its queue meanwhile.
             let seam = self.session.stop().await?;
+            relabel();
             (self.consumers.observed).update(|last| last.hand_over(metrics, Instant::now()));
             self.session = opened.run(&settings.plan, Arc::clone(&self.consumers), Some(seam));
+        } else {
+            relabel();
         }
         if let Some(feed) = change.feed {
             self.consumers.push_to(feed);

@@ -70,7 +70,17 @@ impl File {
     }
 
     pub fn labels(&self) -> Result<labels::Settings> {
-        self.section("labels")
+        let labels: labels::Settings = self.section("labels")?;
+        let Err((rule, error)) = labels.keys() else {
+            return Ok(labels);
+        };
+        let table = parse(&self.source)?;
+        let condition = || {
+            let rules = table.get("labels")?.get_ref().get("rules")?;
+            rules.get_ref().get(rule)?.get_ref().get("match")
+        };
+        let span = condition().map(Spanned::span).unwrap_or_default();
+        Err(self.source.error(span, error))
     }
 
     pub fn push(&self) -> Result<push::Settings> {

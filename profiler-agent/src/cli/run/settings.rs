@@ -87,18 +87,23 @@ impl Settings {
             period: flags.trace_period,
         };
         let demangled = |name: &String| crate::image::demangle(name.trim().as_bytes()).to_string();
+        let (labels, mut scope) = (file.labels()?, flags.scope.scope(false));
+        if !scope.labels.is_empty() {
+            // So other rules make another plan, and a capture keeps those that it was opened with.
+            scope.labels.settings = Some(labels.clone().into());
+        }
         let settings = Self {
             listen: flags.listen,
             state_dir: flags.state_dir,
             allows_probes: flags.probes,
             plan: Plan {
-                scope: flags.scope.scope(false),
+                scope,
                 sampling: flags.sampling.sampling(Some(windows)),
                 watched: flags.watch.iter().map(demangled).collect(),
                 max_series: flags.limits.max_series,
             },
             history: flags.limits.history(),
-            labels: file.labels()?,
+            labels,
             push: file.push()?,
             file,
         };
@@ -123,7 +128,7 @@ impl Settings {
             "--when needs probes, which probes = false forbids"
         );
         Metrics::new(*max_series, watched, sampling, false)?;
-        self.labels.check(&scope.labels)?;
+        scope.labels.check()?;
         self.push.check()
     }
 }
