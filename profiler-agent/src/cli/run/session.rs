@@ -50,6 +50,7 @@ impl Opened {
             log::info!("unwinding every stack in the agent, which costs more: {reason:#}");
         }
         let store = Store::new(capture.tables()?)?;
+        crate::runtime::register_running(&plan.scope, &store);
         let metrics = Metrics::new(
             plan.max_series,
             &plan.watched,
