@@ -8,7 +8,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tests::folded::Folded;
 use tests::host::{Running, Server, require_sampling, wait_until};
@@ -90,9 +90,14 @@ fn install_crates(outside: &Path) -> Result<PathBuf> {
 
     // The registry would have the one crate, and the tests' dependencies were built with that profile.
     fs::create_dir(outside.join(".cargo"))?;
+    let manifest = fs::read_to_string(workspace().join("Cargo.toml"))?;
+    let profile = manifest
+        .split_once("[profile.dev]")
+        .and_then(|(_, rest)| rest.split_once("[profile.release]"));
     let config = format!(
         "patch.crates-io.profiler-ebpf.path = 'profiler-ebpf-{VERSION}'\n\
-         profile.dev = {{ opt-level = 1, debug = false, package.profiler-agent.opt-level = 0 }}\n"
+         [profile.dev]{}profiler-agent.opt-level = 0\n",
+        profile.context("the workspace has no profiles")?.0
     );
     fs::write(outside.join(".cargo/config.toml"), config)?;
     let agent = format!("profiler-agent-{VERSION}");

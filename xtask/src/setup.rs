@@ -136,7 +136,8 @@ pub fn bpf_linker() -> Result<()> {
         ),
     ])?;
     eprintln!("xtask: installing with cargo: {BPF_LINKER}");
-    run(cargo(&["install", "--locked", BPF_LINKER])
+    // LLVM does its work, so it needs no optimizing.
+    run(cargo(&["install", "--locked", "--debug", BPF_LINKER])
         .arg("--no-default-features")
         .arg(format!("--features=llvm-{major}"))
         .env("LLVM_PREFIX", &prefix)

@@ -72,13 +72,12 @@ pub fn run_agent(arguments: Vec<OsString>) -> Result<()> {
 
 /// Installs what the tests need, and runs them as root.
 pub fn test(arguments: Vec<OsString>) -> Result<()> {
-    setup::install(&[COMPILER, TRACING, GUESTS, BROWSER, PROFILED, SERVICE].concat())?;
-    crate::fleet::install()?;
-    // For the arm64 agent. The tests would install it as root.
-    setup::rust_src()?;
-    crate::perfetto::install()?;
-    crate::python::install_for_tests()?;
-    let path = setup::unpack(("prometheus", "promtool"))?;
+    setup::install(COMPILER)?;
+    // Installing leaves a core idle.
+    let mut build = cargo(&["build", "--workspace", "--bin=profiler-agent", "--quiet"]).spawn()?;
+    let path = install_for_tests();
+    anyhow::ensure!(build.wait()?.success(), "the agent does not build");
+    let path = path?;
     let mut test = cargo(&["test", "--workspace"]);
     test.env("PATH", &path);
     if is_root() {
@@ -107,6 +106,17 @@ pub fn test(arguments: Vec<OsString>) -> Result<()> {
             .args([&folder, &folder]))?;
     }
     result
+}
+
+/// Returns the `PATH` that the tests need.
+fn install_for_tests() -> Result<OsString> {
+    setup::install(&[TRACING, GUESTS, BROWSER, PROFILED, SERVICE].concat())?;
+    crate::fleet::install()?;
+    // For the arm64 agent. The tests would install it as root.
+    setup::rust_src()?;
+    crate::perfetto::install()?;
+    crate::python::install_for_tests()?;
+    setup::unpack(("prometheus", "promtool"))
 }
 
 /// Installs what the benchmarks need, and runs them.

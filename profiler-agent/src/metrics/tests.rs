@@ -138,7 +138,7 @@ fn branch_records_stay_within_the_least_limit_and_add_up() {
         };
         profile.branches.insert(edge, taken);
     }
-    let limit = Health::SERIES + MIN_RANKED_SERIES;
+    let limit = Metrics::least(&[]);
     let [any, calls] = [Lbr::Any, Lbr::CallStack].map(|mode| {
         let sampling = Sampling {
             lbr: Some(mode),

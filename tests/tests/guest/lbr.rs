@@ -5,7 +5,7 @@ use tests::folded::Folded;
 use tests::guest::{Outcome, Root};
 use tests::host::workload;
 
-use crate::{on_every_kernel_with, scraped};
+use crate::{kernels, on_each_with, scraped};
 
 const SCRIPT: &str = r#"
 fails none profiler-agent snapshot --lbr any --duration 1s
@@ -76,7 +76,7 @@ fn add_files(root: &Root) -> Result<()> {
 
 #[test]
 fn branch_stacks_reach_the_chosen_process_alone() -> Result<()> {
-    on_every_kernel_with(add_files, SCRIPT, |outcome| {
+    on_each_with(kernels(1), add_files, SCRIPT, |outcome| {
         for (name, cause) in [
             ("none", "--lbr any: this CPU has no branch records"),
             (

@@ -28,19 +28,28 @@ use tests::scrape::Scrape;
 /// Many times what a script takes on an idle host.
 const TIMEOUT: Duration = Duration::from_secs(240);
 
-/// [`on_kernel`] for each that has the test PMU, with perf.
-fn on_every_kernel(script: &str, check: impl Fn(&Outcome) -> Result<()>) -> Result<()> {
-    on_every_kernel_with(|_| Ok(()), script, check)
+/// Each kernel that has the test PMU if `ALL_KERNELS` is set, and else the one at `usual`.
+fn kernels(usual: usize) -> &'static [Kernel] {
+    match std::env::var_os("ALL_KERNELS") {
+        Some(_) => &KERNELS,
+        None => &KERNELS[usual..=usual],
+    }
+}
+
+/// [`on_kernel`] for each of `kernels`, with perf.
+fn on_each(kernels: &[Kernel], script: &str, check: impl Fn(&Outcome) -> Result<()>) -> Result<()> {
+    on_each_with(kernels, |_| Ok(()), script, check)
 }
 
 /// The same, with more files in the guest.
-fn on_every_kernel_with(
+fn on_each_with(
+    kernels: &[Kernel],
     add_files: impl Fn(&Root) -> Result<()>,
     script: &str,
     check: impl Fn(&Outcome) -> Result<()>,
 ) -> Result<()> {
     if require_programs(&["perf"]) {
-        for kernel in KERNELS {
+        for &kernel in kernels {
             let prepare = |root: &Root| root.program("perf").and_then(|()| add_files(root));
             on_kernel(kernel, prepare, script, &check)?;
         }

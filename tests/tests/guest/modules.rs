@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tests::folded::Folded;
 
-use crate::on_every_kernel;
+use crate::{kernels, on_each};
 
 /// The disk's driver is a module.
 const RELOAD: &str = r#"
@@ -23,7 +23,7 @@ profiler-agent snapshot --trace off --frequency 499 --format folded -o stacks --
 
 #[test]
 fn a_module_has_its_own_names_also_when_it_is_loaded_during_a_snapshot() -> Result<()> {
-    on_every_kernel(RELOAD, |outcome| {
+    on_each(kernels(0), RELOAD, |outcome| {
         for name in ["before", "after"] {
             let profile = Folded(outcome.text("stacks")?);
             let own = |stack: &str| stack.starts_with(name);

@@ -8,7 +8,7 @@ use tests::generator::Branch;
 use tests::reference::{perf, same};
 use tests::rig::{agent, output};
 
-use crate::on_every_kernel;
+use crate::{kernels, on_each};
 
 const SCRIPT: &str = r#"
 share_a_cpu
@@ -33,7 +33,7 @@ const UNSHARED: [&str; 5] = [
 
 #[test]
 fn files_that_perf_records_decode_to_the_same_branches() -> Result<()> {
-    on_every_kernel(SCRIPT, |outcome| {
+    on_each(kernels(0), SCRIPT, |outcome| {
         for name in UNSHARED {
             let (ours, perfs) = decode(&outcome.path(name)).context(name)?;
             same(&ours, &perfs).context(name)?;

@@ -5,7 +5,7 @@ use tests::host::command;
 use tests::reference::perf;
 use tests::rig::output;
 
-use crate::on_every_kernel;
+use crate::{kernels, on_each};
 
 const SCRIPT: &str = r#"
 share_a_cpu
@@ -16,7 +16,7 @@ profiler-agent snapshot --pid $alpha --pid $second --duration 1s --trace on --au
 
 #[test]
 fn perf_decodes_our_trace_as_we_do_and_no_other_task_s_is_in_it() -> Result<()> {
-    on_every_kernel(SCRIPT, |outcome| {
+    on_each(kernels(1), SCRIPT, |outcome| {
         for name in ["one.data", "two.data"] {
             let file = outcome.path(name);
             let ours = output(command("decode -f branches").arg(&file))?;

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
-use tests::guest::{KERNELS, Root};
+use tests::guest::Root;
 use tests::rig::require_programs;
 
-use crate::{on_kernel, scraped};
+use crate::{kernels, on_kernel, scraped};
 
 const SCRIPT: &str = r#"
 cat > /busy.py <<END
@@ -42,7 +42,7 @@ fn each_thread_has_its_frames() -> Result<()> {
     if !require_programs(&["/usr/bin/python3"]) {
         return Ok(());
     }
-    KERNELS.into_iter().try_for_each(|kernel| {
+    kernels(0).iter().try_for_each(|&kernel| {
         on_kernel(kernel, install, SCRIPT, |outcome| {
             let scrape = scraped(outcome, "run")?;
             let count = |outcome| scrape.sum("stacks_interpreted_total", outcome);

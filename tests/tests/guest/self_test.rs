@@ -7,7 +7,7 @@ use tests::generator::pt::{self, Options};
 use tests::guest::Root;
 use tests::rig::agent;
 
-use crate::on_every_kernel_with;
+use crate::{kernels, on_each_with};
 
 /// Where Linux loads a position-independent program when addresses are not random.
 const BASE: u64 = 0x5555_5555_4000;
@@ -78,7 +78,7 @@ fn add_traces(root: &Root) -> Result<()> {
 
 #[test]
 fn only_a_true_trace_passes() -> Result<()> {
-    on_every_kernel_with(add_traces, SCRIPT, |outcome| {
+    on_each_with(kernels(1), add_traces, SCRIPT, |outcome| {
         for (name, words) in [
             ("true_path", "known calls in their order"),
             ("wrong_path", "calls are out of order"),

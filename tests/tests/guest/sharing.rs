@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tests::guest::Outcome;
 
-use crate::{on_every_kernel, scraped};
+use crate::{kernels, on_each, scraped};
 
 const BETWEEN_WINDOWS: &str = r#"
 alpha & alpha=$!
@@ -31,7 +31,7 @@ record -o after-kill -e intel_pt//u -a true
 
 #[test]
 fn between_windows_sampling_goes_on_and_perf_can_trace() -> Result<()> {
-    on_every_kernel(BETWEEN_WINDOWS, |outcome| {
+    on_each(kernels(0), BETWEEN_WINDOWS, |outcome| {
         let before = scraped(outcome, "before")?;
         let after = scraped(outcome, "after")?;
         let growth = |name| after.sum(name, "") - before.sum(name, "");
@@ -71,7 +71,7 @@ stop
 
 #[test]
 fn without_the_pmu_auto_samples_on_and_on_fails() -> Result<()> {
-    on_every_kernel(UNAVAILABLE, |outcome| {
+    on_each(kernels(1), UNAVAILABLE, |outcome| {
         check_unavailable(outcome, "busy", "busy")?;
         check_unavailable(outcome, "absent", "no Intel PT")?;
         let freed = scraped(outcome, "freed")?;

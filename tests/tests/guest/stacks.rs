@@ -6,7 +6,7 @@ use tests::guest::{ARM64, KERNELS, Kernel, OLDEST, Outcome, Root};
 use tests::rig::require_programs;
 use tests::stacks::CASES;
 
-use crate::{on_every_kernel, on_kernel};
+use crate::{kernels, on_each, on_kernel};
 
 /// One run of the agent takes all modes, each under its own name: an emulated verifier is slow.
 const SCRIPT: &str = r#"
@@ -94,7 +94,7 @@ fn a_copied_stack_and_a_trace_snapshot_share_a_record() -> Result<()> {
         $snapshot --format summary -o default
         $snapshot --format summary -o largest --aux-sample-size 61440
     "#;
-    on_every_kernel(script, |outcome| {
+    on_each(kernels(1), script, |outcome| {
         let folded = Folded(outcome.text("folded")?);
         let whole =
             |stack: &str| stack.starts_with("alpha;_start;") && stack.contains(";main;alpha_main");

@@ -1,10 +1,10 @@
 //! AUX samples, from the eBPF filter to metrics and profiles.
 
 use anyhow::Result;
-use tests::guest::Outcome;
+use tests::guest::{KERNELS, Outcome};
 use tests::scrape::Scrape;
 
-use crate::{on_every_kernel, scraped};
+use crate::{on_each, scraped};
 
 const SCRIPT: &str = r#"
 share_a_cpu
@@ -24,7 +24,7 @@ profiler-agent snapshot --pid $beta --duration 1s -o beta.json --format summary 
 
 #[test]
 fn only_the_chosen_process_has_trace_credited() -> Result<()> {
-    on_every_kernel(SCRIPT, |outcome| {
+    on_each(&KERNELS, SCRIPT, |outcome| {
         check_chosen(&scraped(outcome, "chosen")?);
         check_rejected(&scraped(outcome, "rejected")?);
         check_snapshots(outcome)

@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
-use tests::guest::{KERNELS, Root};
+use tests::guest::Root;
 use tests::host::workload;
 
-use crate::on_kernel;
+use crate::{kernels, on_kernel};
 
 const SCRIPT: &str = r#"
 echo +cpu > /sys/fs/cgroup/cgroup.subtree_control
@@ -24,7 +24,7 @@ profiler-agent snapshot --pid $alpha --trace on --probe-budget 1000 --format sum
 #[test]
 fn a_quota_is_blamed_and_a_capture_holds_trace() -> Result<()> {
     let server = workload("server", &["-O2", "-pthread", "-static"])?;
-    for kernel in KERNELS {
+    for &kernel in kernels(0) {
         on_kernel(
             kernel,
             |root: &Root| root.program(&server),
