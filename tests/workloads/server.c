@@ -165,7 +165,7 @@ int main(int count, char **arguments) {
     } else if (is("async")) {
       request_begins(id);
       STAP_PROBE1(server, start, id);
-      sem_post(&wanted), sem_wait(&held);
+      sem_post(&wanted), sem_wait(&held), nap(500000);
     } else if (is("recurse")) {
       descend(7, id % 100 == 99);
     } else if (is("tail")) {

@@ -66,7 +66,13 @@ impl Plan {
         let object = profiler_ebpf::objects::sampler()
             .context("sampling is not supported on this architecture")?;
         // Room for a few whole stacks, and more on a machine where many CPUs can miss at once.
-        let stack_bytes = (self.cpus.next_power_of_two() << 17).clamp(2 << 20, 8 << 20);
+        // Probed calls and waits take their first stacks far faster than samples do.
+        let least = if self.timing.waits() {
+            8 << 20
+        } else {
+            2 << 20
+        };
+        let stack_bytes = (self.cpus.next_power_of_two() << 17).clamp(least, 8 << 20);
         let (has_triggers, has_waits) = (self.timing.triggers(), self.timing.waits());
         let only_if = |is_needed: bool, entries: u32| if is_needed { entries } else { 1 };
         // Each CPU keeps up to 128 free entries of such a table to itself.

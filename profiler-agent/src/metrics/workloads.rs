@@ -14,6 +14,8 @@ use crate::profile::{Owner, Profile};
 
 /// A workload is remembered this much longer than its series are.
 const MARGIN: Duration = Duration::from_secs(60);
+/// How long after a reload the profiles that were begun before it can arrive.
+const SETTLING: Duration = Duration::from_secs(3);
 const MAX_WORKLOADS: usize = 1 << 16;
 /// These would start a new series with each restart of a container, or say nothing new.
 const LEFT_OUT: [&str; 4] = ["container_id", "pod_uid", "unit", UNIDENTIFIED];
@@ -30,11 +32,16 @@ pub struct WorkloadLabels {
     entries: HashMap<Arc<str>, Entry>,
     /// That of the settings which gave the labels.
     generation: u64,
+    /// Until when a profile may have been labelled under the settings before.
+    settling_until: Option<Instant>,
 }
 
 impl WorkloadLabels {
     pub fn update(&mut self, profile: &Profile, now: Instant) {
         if std::mem::replace(&mut self.generation, generation()) != self.generation {
+            self.settling_until = Some(now + SETTLING);
+        }
+        if self.settling_until.is_some_and(|until| now <= until) {
             // The next owner of each then replaces its labels.
             let entries = self.entries.values_mut();
             entries.for_each(|entry| entry.source = Arc::default());

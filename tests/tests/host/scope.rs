@@ -138,10 +138,10 @@ fn idle_connections_do_not_lock_a_scraper_out() -> Result<()> {
             .map(|_| std::net::TcpStream::connect(&agent.address))
             .collect::<Result<Vec<_>, _>>()?;
         assert!(agent.scrape()?.mentions("profiler_samples_seen_total"));
-        assert!(
-            fs::read_dir(format!("/proc/{}/fd", agent.process.pid()))?.count()
-                < idle.len() / 2 + 4 * std::thread::available_parallelism()?.get()
-        );
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", agent.process.pid()))?;
+        let targets = descriptors.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        let sockets = targets.filter(|target| target.to_string_lossy().starts_with("socket:"));
+        assert!(sockets.count() < idle.len() / 2);
     }
     Ok(())
 }

@@ -19,7 +19,7 @@ fn an_agent_counts_calls_and_keeps_the_slow_ones() -> Result<()> {
         "syscall:futex > 2ms",
     ]);
     let agent = Server::start(run.arg(format!("--pid={},{}", locker.pid(), hot.pid())))?;
-    let captures = agent.state_dir.join("captures");
+    let captures = agent.state_dir.join("captures/v1");
     wait_until("a call is kept, and a trigger is disarmed", || {
         let scrape = agent.scrape()?;
         let files = std::fs::read_dir(&captures).into_iter().flatten().flatten();
