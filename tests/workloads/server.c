@@ -92,7 +92,7 @@ KEEP void request_ends(int unused, long id) { sink += unused - id; }
 static void *finisher(void *unused) {
   for (long id = 0;; id++) {
     sem_wait(&wanted);
-    if (id % 20 == 19) rebuild_index(SLOW_NS);
+    if (id % 200 == 199) rebuild_index(SLOW_NS);
     request_ends(0, id);
     STAP_PROBE1(server, done, id);
     sem_post(&held);
@@ -144,7 +144,7 @@ static int idle(void) {
 }
 
 static void *serve_for_ever(void *unused) {
-  for (;;) handle_request(1), nap(1000000);
+  for (long id = 0;; id++) handle_request(id % 1000 == 999), nap(20000);
   return unused;
 }
 

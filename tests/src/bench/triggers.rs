@@ -16,12 +16,11 @@ pub(super) fn run(settings: &Settings) -> Result<()> {
     let program = workload("costs", &["-O2", "-pthread"])?;
     println!("| Cost of one | Alone, ns | Peer | Peer adds, ns | We add, ns | Ratio |");
     println!("|---|--:|---|--:|--:|--:|");
-    let function = format!("{}:probed", program.display());
     for (what, mode, peer, flags) in [
         (
             "call",
             None,
-            ["funclatency", &function],
+            ["funclatency", ":probed"],
             "--probe-budget 1000 --when probed>1s",
         ),
         (

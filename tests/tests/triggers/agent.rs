@@ -32,8 +32,13 @@ fn an_agent_counts_calls_and_keeps_the_slow_ones() -> Result<()> {
     })?;
     let scrape = agent.scrape()?;
     let of_futex = |name, part: &str| scrape.sum(name, &format!("trigger=\"syscall:futex\"{part}"));
-    let calls = of_futex("trigger_duration_seconds_count", "");
-    let slow = calls - of_futex("trigger_duration_seconds_bucket", ",le=\"0.002\"");
+    let histogram = |series: &str| {
+        let series = format!("profiler_trigger_duration_seconds_{series} ");
+        let value = scrape.0.lines().find_map(|line| line.strip_prefix(&series));
+        value.map_or(f64::NAN, |value| value.parse().unwrap_or(f64::NAN))
+    };
+    let calls = histogram(r#"count{trigger="syscall:futex"}"#);
+    let slow = calls - histogram(r#"bucket{trigger="syscall:futex",le="0.002"}"#);
     let captured = of_futex("trigger_captures_total", "");
     assert!(
         0.0 < captured && captured <= slow && slow < calls,
