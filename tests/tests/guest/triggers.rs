@@ -13,12 +13,12 @@ mkdir /sys/fs/cgroup/limited
 echo '2000 100000' > /sys/fs/cgroup/limited/cpu.max
 sh -c 'echo $$ > /sys/fs/cgroup/limited/cgroup.procs; exec server compute' & limited=$!
 profiler-agent snapshot --unwind kernel --trace off --cgroup limited --off-cpu --probe-budget 1000 \
-    --when 'server:handle_request > 30ms' --when 'syscall:fsync > 1s' > quota.txt 2> quota.log
+    --when 'server:handle_request > 30ms' --when 'syscall:fsync > 1s' --count 8 > quota.txt 2> quota.log
 kill $limited
 
 taskset 2 alpha & alpha=$!
 profiler-agent snapshot --pid $alpha --trace on --probe-budget 1000 --format summary -o traced.json \
-    --when 'alpha_round..alpha_round > 1ms' --count 4 --aux-sample-size 4K --frequency 10 2> traced.log
+    --when 'alpha_round..alpha_round > 200us' --count 12 --duration 20s --aux-sample-size 4K --frequency 10 2> traced.log
 "#;
 
 #[test]

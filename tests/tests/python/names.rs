@@ -55,6 +55,8 @@ A().m(); A().n(); A().o(); A().p()
     };
     let script = tempfile::NamedTempFile::new()?;
     fs::write(&script, [SPIN, SCOPES].concat())?;
+    // A file that is written within a few clock ticks of a process's start may be newer than it.
+    std::thread::sleep(std::time::Duration::from_millis(200));
     let profile = folded(snapshot("--").arg(python).arg(script.path()))?;
     for name in [
         "A.m.<locals>.<listcomp>",
