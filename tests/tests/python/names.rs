@@ -49,13 +49,14 @@ fn scopes_within_a_line_before_3_11() -> Result<()> {
     def p(self):
         return [list(spin() for _ in [1]) for _ in {1 for _ in spin() if spin()}]
 A().m(); A().n(); A().o(); A().p()
+time.sleep(1)
 ";
     let Some(python) = crate::oldest() else {
         return Ok(());
     };
     let script = tempfile::NamedTempFile::new()?;
     fs::write(&script, [SPIN, SCOPES].concat())?;
-    // A file that is written within a few clock ticks of a process's start may be newer than it.
+    // A file that is written within a few clock ticks of the start may be newer than the process.
     std::thread::sleep(std::time::Duration::from_millis(200));
     let profile = folded(snapshot("--").arg(python).arg(script.path()))?;
     for name in [
